@@ -1,0 +1,21 @@
+"""The failures that users are told of in one line."""
+
+from importlib.util import find_spec
+
+
+class UserError(Exception):
+    """Bad input. It stops the whole command, and its message names the file or key and the cure."""
+
+
+class PointError(Exception):
+    """One point of a sweep cannot finish. The others go on."""
+
+
+def one_line(error: object) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def require(module: str, extra: str, user: str) -> None:
+    """Refuse to go on without an optional package."""
+    if find_spec(module) is None:
+        raise UserError(f'{user} needs the package {module}: run `pip install ".[{extra}]"` in the noiseknob checkout')
