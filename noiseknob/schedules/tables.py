@@ -1,0 +1,29 @@
+"""The `alpha_bar` tables: float64, one entry for each training timestep."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[np.float64]
+
+TRAIN_STEPS = 1000
+BETA_START, BETA_END = 0.00085, 0.012
+
+
+def scaled_linear() -> Table:
+    """The schedule on which Stable Diffusion, LDMSeg and the mini model were trained."""
+    return np.cumprod(1 - np.linspace(BETA_START**0.5, BETA_END**0.5, TRAIN_STEPS) ** 2)
+
+
+def cosine() -> Table:
+    """Nichol and Dhariwal's squared cosine, with offset 0.008 and betas capped at 0.999."""
+    curve = np.cos((np.linspace(0, 1, TRAIN_STEPS + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+    return np.cumprod(np.maximum(curve[1:] / curve[:-1], 0.001))
+
+
+def geodiff_sigmoid() -> Table:
+    """GeoDiff's sigmoid between Stable Diffusion's first and last beta."""
+    ramp = 1 / (1 + np.exp(-np.linspace(-6, 6, TRAIN_STEPS)))
+    return np.cumprod(1 - (BETA_START + ramp * (BETA_END - BETA_START)))
+
+
+TABLES = {table.__name__: table for table in (scaled_linear, cosine, geodiff_sigmoid)}
