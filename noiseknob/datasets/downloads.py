@@ -1,0 +1,123 @@
+"""Fetches data sets and weights. Nothing appears under its final name until it is whole."""
+
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from noiseknob.errors import UserError, one_line
+
+
+@dataclass(frozen=True)
+class Source:
+    url: str
+    file: str
+    sha256: str | None = None
+    members: tuple[str, ...] = ()  # What to take out of an archive. Empty for a plain file.
+    inner: str | None = None  # An archive inside the archive that holds further members.
+
+
+COCO = (
+    Source(
+        "http://images.cocodataset.org/zips/val2017.zip",
+        "val2017.zip",
+        "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05",
+        ("val2017",),
+    ),
+    Source(
+        "http://images.cocodataset.org/annotations/panoptic_annotations_trainval2017.zip",
+        "panoptic_annotations_trainval2017.zip",
+        "c05f76d2129b6b561eb70efe16e7006df62f73fb92889132d373b9d90e31a370",
+        ("annotations/panoptic_val2017", "annotations/panoptic_val2017.json"),
+        inner="annotations/panoptic_val2017.zip",
+    ),
+)
+ADE20K_IMAGES = Source(
+    "http://data.csail.mit.edu/places/ADEchallenge/ADEChallengeData2016.zip",
+    "ADEChallengeData2016.zip",
+    "7ff1be44964418441f542a7cc1e1a650e7dc0fc275f5d23252bc9bbdbc977b29",
+    ("ADEChallengeData2016/images/validation", "ADEChallengeData2016/annotations/validation"),
+)
+ADE20K_INSTANCES = Source(
+    "http://sceneparsing.csail.mit.edu/data/ChallengeData2017/annotations_instance.tar",
+    "annotations_instance.tar",
+    "5eb0db23c64779bc646ca535a3d495db0a75700b9467f8a79eecaf728b266acd",
+    ("annotations_instance/validation",),
+)
+LDMSEG = Source("https://drive.google.com/uc?id=1EKuOm_DnSGa0Ff-EkIl6Q1wknZxm4ygB", "ldmseg.pt")
+DRAWBENCH = Source(
+    "https://huggingface.co/datasets/sayakpaul/drawbench/resolve/main/DrawBench%20Prompts%20-%20Sheet1.csv",
+    "drawbench.csv",
+)
+
+
+def fetch(source: Source, folder: Path, verify: Callable[[Path], object] | None = None) -> None:
+    """Puts the file, or the archive's members, in `folder`. What is there already stays, unless `verify` fails."""
+    import pooch
+
+    path = folder / source.file
+    if source.members and all((folder / member).exists() for member in source.members):
+        return
+    if verify and path.exists():
+        try:
+            verify(path)
+        except UserError:  # Such as a web page that a browser saved under this name.
+            path.replace(path.with_name(f"{path.name}.bad"))
+
+    def download(url: str, output: str, _: Any) -> None:
+        if url.startswith("https://drive.google.com/"):
+            import gdown
+
+            gdown.download(url, output, use_cookies=False, timeout=60)
+        else:
+            pooch.HTTPDownloader(progressbar=True, chunk_size=2**20, timeout=60)(url, output, None)
+        with Path(output).open("rb") as file:
+            if file.read(512).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+                raise ValueError("the server sent an HTML page in place of the file")
+        if verify:
+            verify(Path(output))
+
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        pooch.retrieve(
+            source.url, source.sha256 and f"sha256:{source.sha256}", source.file, folder, downloader=download
+        )
+    except Exception as error:  # requests, gdown and pooch each have errors of their own.
+        reason = "its checksum is wrong" if "does not match the known hash" in str(error) else one_line(error)[:200]
+        raise UserError(f"{source.url} could not be downloaded: {reason}; try again, or save it as {path}") from error
+    if not source.members:
+        return
+    with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as name:
+        staging = Path(name)
+        _unpack(path, staging, [*source.members, *filter(None, [source.inner])])
+        if source.inner and (staging / source.inner).exists():
+            _unpack(staging / source.inner, (staging / source.inner).parent, [Path(source.inner).stem])
+        if lacking := [member for member in source.members if not (staging / member).exists()]:
+            raise UserError(f"{path} does not hold {lacking[0]}; delete it and download it again")
+        for member in source.members:
+            if not (folder / member).exists():
+                (folder / member).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(staging / member, folder / member)
+    path.unlink()
+
+
+def _unpack(archive: Path, folder: Path, members: Sequence[str]) -> None:
+    def wanted(name: str) -> bool:
+        inside = PurePosixPath(name.replace("\\", "/"))
+        if inside.is_absolute() or ".." in inside.parts:
+            raise UserError(f"{archive} has the member {name}, which points outside its folder; delete the archive")
+        return any(inside.is_relative_to(member) for member in members)
+
+    try:
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(folder, [name for name in zipped.namelist() if wanted(name)])
+        else:
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, [member for member in tar if wanted(member.name)], filter="data")
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
+        raise UserError(f"{archive} cannot be unpacked ({one_line(error)}); delete it and download it again") from error

@@ -1,0 +1,23 @@
+"""The embedded synthetic data set."""
+
+from noiseknob.datasets.base import Panoptic, Picture, Segment, present
+from noiseknob.datasets.drawing import MAX_BANDS, draw_scene
+
+COUNT = 100_000
+
+
+class Scenes:
+    """Scenes from a random stream that the mini model was not trained on."""
+
+    provides = frozenset({"image", "panoptic"})
+    notes = ("The data is synthetic: generated 64×64 scenes. These figures say nothing about LDMSeg on COCO.",)
+
+    def ids(self) -> list[str]:
+        return [f"{number:05d}" for number in range(COUNT)]
+
+    def input(self, id_: str) -> Picture:
+        return draw_scene(int(id_))[0]
+
+    def truth(self, id_: str) -> Panoptic:
+        ids = draw_scene(int(id_))[1]
+        return Panoptic(ids, {segment: Segment(thing=segment > MAX_BANDS) for segment in present(ids)})
