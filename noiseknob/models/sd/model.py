@@ -1,0 +1,101 @@
+"""`model=sd15`: Stable Diffusion 1.5, or any checkpoint of its architecture in diffusers' layout."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from noiseknob.errors import UserError, require
+from noiseknob.files import read_json
+from noiseknob.hub import HubFiles, component_digest
+from noiseknob.models.base import Fingerprint, Network, check_image_size
+from noiseknob.schedules.tables import BETA_END, BETA_START, TRAIN_STEPS
+
+if TYPE_CHECKING:
+    import torch
+
+BASE = HubFiles(
+    key="model.base",
+    download="sd15",
+    default="stable-diffusion-v1-5/stable-diffusion-v1-5",
+    patterns=("*.json", "tokenizer/*", "*/model.safetensors", "*/diffusion_pytorch_model.safetensors"),
+    required=(
+        "model_index.json",
+        "scheduler/scheduler_config.json",
+        "tokenizer/*",
+        "text_encoder/*model*",
+        "unet/diffusion_pytorch_model*",
+        "vae/diffusion_pytorch_model*",
+    ),
+)
+_TRAINING = {
+    "beta_schedule": "scaled_linear",
+    "beta_start": BETA_START,
+    "beta_end": BETA_END,
+    "num_train_timesteps": TRAIN_STEPS,
+    "trained_betas": None,
+    "rescale_betas_zero_snr": False,
+}
+
+
+@dataclass
+class StableDiffusion:
+    base: str = BASE.default
+    guidance: float = 7.5
+    image_size: int = 512
+    safety_checker: bool = True  # Where the checkpoint has one.
+
+    takes: ClassVar = "prompt"
+    gives: ClassVar = "picture"
+    batch_sizes: ClassVar = {"cpu": 1, "cuda": 16}
+
+    def __post_init__(self) -> None:
+        check_image_size(self.image_size)
+        if not (math.isfinite(self.guidance) and self.guidance >= 1):
+            raise ValueError(f"model.guidance must be a finite number, 1 (no guidance) or more, not {self.guidance}")
+
+    def check(self, fetch: bool) -> None:
+        require("transformers", "text", "model=sd15")
+        base = BASE.locate(self.base, fetch)
+        scheduler, instead = self._scheduler(base), "use noiseknob.rescale on that model's own pipeline"
+        if "text_encoder_2" in read_json(base / "model_index.json"):
+            raise UserError(f"model.base={self.base} is not of Stable Diffusion 1.5's architecture; {instead}")
+        for key, value in _TRAINING.items():
+            if scheduler.get(key, value) != value:
+                raise UserError(f"model.base={self.base} was trained with another {key} than SD 1.5; {instead}")
+        if self._prediction(base) not in ("epsilon", "v_prediction"):
+            raise UserError(f"model.base={self.base} predicts neither epsilon nor v; {instead}")
+        if (checker := self._checker(base)) and not any(checker.glob("*model*")):
+            raise UserError(
+                f"{checker} has no weights; run `noiseknob download sd15`, or set model.safety_checker=false"
+            )
+
+    def fingerprint(self) -> Fingerprint:
+        base = BASE.locate(self.base)
+        decoders = [base / "vae", *([checker, base / "feature_extractor"] if (checker := self._checker(base)) else [])]
+        return Fingerprint(
+            encode=[component_digest(base / "tokenizer"), component_digest(base / "text_encoder")],
+            sample=[
+                component_digest(base / "unet"),
+                len(read_json(base / "vae/config.json")["block_out_channels"]),
+                [self._prediction(base), self.guidance, self.image_size],
+            ],
+            decode=[component_digest(folder) for folder in decoders],
+        )
+
+    def load(self, device: "torch.device", dtype: "torch.dtype") -> Network:
+        from noiseknob.models.sd.network import TextToImage
+
+        base = BASE.locate(self.base)
+        settings = self._prediction(base), self.guidance, self.image_size
+        return TextToImage(base, self._checker(base), *settings, device, dtype)
+
+    def _scheduler(self, base: Path) -> Any:
+        return read_json(base / "scheduler/scheduler_config.json")
+
+    def _prediction(self, base: Path) -> str:
+        return str(self._scheduler(base).get("prediction_type", "epsilon"))
+
+    def _checker(self, base: Path) -> Path | None:
+        listed = (read_json(base / "model_index.json").get("safety_checker") or [None])[0]
+        return base / "safety_checker" if listed and self.safety_checker else None
