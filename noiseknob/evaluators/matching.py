@@ -1,0 +1,73 @@
+"""Matches predicted segments to true ones by the rules of panopticapi (Kirillov et al., arXiv:1801.00868)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from noiseknob.datasets.base import IdMap, Panoptic
+
+VOID = 0
+
+
+class Overlaps(NamedTuple):
+    """Pixel counts: for each pair of ids that meet, and for each id of either map."""
+
+    pairs: dict[tuple[int, int], int]
+    first: dict[int, int]
+    second: dict[int, int]
+
+
+def overlaps(first: IdMap, second: IdMap) -> Overlaps:
+    """Counts runs of equal pixels, of which a segmentation has about a hundred times fewer than pixels."""
+    a, b = first.ravel(), second.ravel()
+    changes = np.empty(len(a), bool)
+    changes[0] = True
+    np.not_equal(a[1:], a[:-1], out=changes[1:])
+    changes[1:] |= b[1:] != b[:-1]
+    starts = np.flatnonzero(changes)
+    runs = a[starts].astype(np.uint64) << np.uint64(32) | b[starts].astype(np.uint64)
+    order = runs.argsort()
+    runs, lengths = runs[order], np.diff(starts, append=len(a))[order]
+    firsts = np.flatnonzero(np.append(True, runs[1:] != runs[:-1]))
+
+    result = Overlaps({}, {}, {})
+    for pair, count in zip(runs[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist(), strict=True):
+        one, other = pair >> 32, pair & 0xFFFFFFFF
+        result.pairs[one, other] = count
+        result.first[one] = result.first.get(one, 0) + count
+        result.second[other] = result.second.get(other, 0) + count
+    return result
+
+
+@dataclass
+class Matching:
+    matched: list[tuple[int, int, float]]  # True id, predicted id, IoU.
+    missed: list[int]
+    false: list[int]
+    ignored: list[int]  # Predictions that lie mostly on void or on a crowd.
+
+
+def match(truth: Panoptic, prediction: Panoptic, counts: Overlaps, class_agnostic: bool = True) -> Matching:
+    """`counts` is `overlaps(truth.ids, prediction.ids)`."""
+    pairs, true_area, predicted_area = counts
+    matched = []
+    for (true_id, predicted_id), shared in pairs.items():
+        if true_id == VOID or predicted_id == VOID or truth.segments[true_id].crowd:
+            continue
+        if class_agnostic or truth.segments[true_id].category == prediction.segments[predicted_id].category:
+            union = true_area[true_id] + predicted_area[predicted_id] - shared - pairs.get((VOID, predicted_id), 0)
+            if 2 * shared > union:
+                matched.append((true_id, predicted_id, shared / union))
+
+    found, used = {pair[0] for pair in matched}, {pair[1] for pair in matched}
+    missed = [id_ for id_, segment in truth.segments.items() if not segment.crowd and id_ not in found]
+    # Only a category's last-listed crowd excuses a prediction. It is a quirk, but every published number has it.
+    crowds = {class_agnostic or segment.category: id_ for id_, segment in truth.segments.items() if segment.crowd}
+    result = Matching(matched, missed, [], [])
+    for id_, segment in prediction.segments.items():
+        if id_ not in used:
+            crowd = crowds.get(class_agnostic or segment.category, -1)
+            excused = pairs.get((VOID, id_), 0) + pairs.get((crowd, id_), 0)
+            (result.ignored if 2 * excused > predicted_area[id_] else result.false).append(id_)
+    return result
