@@ -1,0 +1,71 @@
+"""Where and how a point runs. Nothing here changes results beyond rounding."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Literal
+
+from noiseknob.errors import UserError
+
+MAX_WORKERS = 256
+# float16 ends at 65,504. Beyond this gain, what the network is fed can get there; bfloat16 has float32's range.
+_FLOAT16_GAIN = 1000
+
+
+@dataclass(frozen=True)
+class Crew:
+    """The workers: a device for each."""
+
+    devices: tuple[str, ...]
+    threads: int  # In each worker.
+    lanes: int  # Batches in flight in each worker. With two, one is read, decoded and written while the other samples.
+
+    @property
+    def kind(self) -> str:
+        return self.devices[0].partition(":")[0]
+
+
+def _gpus() -> int:
+    if version("torch").endswith("+cpu") or sys.platform == "darwin":  # Spares a stored sweep the import.
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: str = "auto"
+    precision: Literal["auto", "half", "float32", "float16", "bfloat16"] = "auto"
+    batch_size: int | None = None
+    workers: int | None = None
+    threads: int | None = None
+    compile: bool | Literal["auto"] = "auto"
+    overlap: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
+            raise ValueError(f"runtime.device must be auto, cpu, mps, cuda or cuda:N, not {self.device}")
+        for key, limit in (("batch_size", 4096), ("workers", MAX_WORKERS), ("threads", 1024)):
+            if getattr(self, key) is not None and not 1 <= getattr(self, key) <= limit:
+                raise ValueError(f"runtime.{key} must lie between 1 and {limit}, or be null for the machine's best")
+
+    def crew(self) -> Crew:
+        gpus = [f"cuda:{n}" for n in range(_gpus())] if self.device.startswith(("auto", "cuda")) else []
+        if self.device.startswith("cuda") and self.device not in (*gpus, *(["cuda"] if gpus else [])):
+            raise UserError(f"runtime.device={self.device}, but torch sees {len(gpus)} GPUs; set runtime.device=auto")
+        pool = {"auto": gpus or ["cpu"], "cuda": gpus}.get(self.device, [self.device])
+        devices = tuple(pool[n % len(pool)] for n in range(self.workers or len(pool)))
+        overlap = bool(gpus) if self.overlap == "auto" else self.overlap
+        return Crew(devices, self.threads or max(1, _cores() // len(devices)), 2 if overlap else 1)
+
+    def dtype(self, crew: Crew, amplification: float) -> str:
+        if self.precision == "half" or (self.precision == "auto" and crew.kind == "cuda"):
+            return "float16" if amplification < _FLOAT16_GAIN else "bfloat16"
+        return "float32" if self.precision == "auto" else self.precision
