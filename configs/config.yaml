@@ -1,0 +1,28 @@
+# Every key is described in docs/config.md.
+defaults:
+  - _self_
+  - model: mini
+  - schedule: scaled_linear
+  - dataset: scenes
+  - evaluator: panoptic
+  - logger: wandb
+  - experiment: null
+
+sampler:
+  steps: 50
+  eta: 0.0
+  seed: 42
+  noise: per_item
+
+runtime:
+  device: auto
+  precision: auto
+  batch_size: null
+  workers: null
+  threads: null
+  compile: auto
+  overlap: auto
+
+paths:
+  out: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${noiseknob:unique}
+  cache: ${noiseknob:home}/store

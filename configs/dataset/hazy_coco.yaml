@@ -1,0 +1,5 @@
+defaults:
+  - coco
+  - _self_
+
+haze: 0.10

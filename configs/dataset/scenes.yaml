@@ -1,0 +1,3 @@
+_target_: noiseknob.datasets.scenes.Scenes
+limit: 128
+haze: 0.0

@@ -1,0 +1,4 @@
+_target_: noiseknob.evaluators.consistency.Consistency
+mask_th: null  # null takes the model's value.
+count_th: null
+overlap_th: null

@@ -1,0 +1,1 @@
+_target_: noiseknob.evaluators.base.NoEvaluator

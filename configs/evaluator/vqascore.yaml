@@ -1,0 +1,5 @@
+defaults:
+  - xiqe
+  - _self_
+
+_target_: noiseknob.evaluators.vqascore.VQAScore

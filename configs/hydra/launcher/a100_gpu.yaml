@@ -1,0 +1,8 @@
+# A point for each GPU.
+defaults:
+  - a100_node
+  - _self_
+
+gpus_per_node: 1
+cpus_per_task: 4
+timeout_min: 240

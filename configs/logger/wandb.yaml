@@ -1,0 +1,3 @@
+mode: offline
+project: noiseknob
+entity: null

@@ -1,0 +1,2 @@
+_target_: noiseknob.models.mini.model.Mini
+checkpoint: null

@@ -1,0 +1,5 @@
+defaults:
+  - scaled_linear
+  - _self_
+
+name: cosine

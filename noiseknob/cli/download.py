@@ -1,0 +1,43 @@
+"""`noiseknob download`."""
+
+from argparse import Namespace
+
+from noiseknob.datasets import downloads
+from noiseknob.errors import UserError
+from noiseknob.evaluators.judges.base import WEIGHTS
+from noiseknob.files import home
+from noiseknob.models.ldmseg import model as ldmseg
+from noiseknob.models.ldmseg.checkpoint import check_checkpoint
+from noiseknob.models.sd import model as sd
+
+_LICENCES = {
+    "coco": "annotations CC BY 4.0 (COCO Consortium); each photo under its Flickr owner's licence",
+    "ade20k": "ADE20K's terms of use (https://ade20k.csail.mit.edu/terms)",
+    "ldmseg": "CC BY-NC 4.0, non-commercial (LDMSeg); CreativeML OpenRAIL-M (its image encoder)",
+    "sd15": "CreativeML OpenRAIL-M",
+    "drawbench": "none stated (Saharia et al., Google Research)",
+    "judge": f"see the model card at https://huggingface.co/{WEIGHTS.default}",
+}
+_HUB = {"ldmseg": ldmseg.BASE, "sd15": sd.BASE, "judge": WEIGHTS}
+
+
+def main(arguments: Namespace) -> int:
+    what, data = arguments.what, home() / "data"
+    if arguments.id and what not in _HUB:
+        raise UserError(f"--id applies to {', '.join(_HUB)} alone; leave it out")
+    print(f"Licence: {f'see the model card of {arguments.id}' if arguments.id else _LICENCES[what]}", flush=True)
+    files = {
+        "coco": [(source, data / "coco") for source in downloads.COCO],
+        "ade20k": [
+            (downloads.ADE20K_IMAGES, data / "ade20k"),
+            (downloads.ADE20K_INSTANCES, data / "ade20k/ADEChallengeData2016"),
+        ],
+        "ldmseg": [(downloads.LDMSEG, home() / "weights")],
+        "drawbench": [(downloads.DRAWBENCH, data)],
+    }
+    for source, folder in files.get(what, []):
+        downloads.fetch(source, folder, check_checkpoint if what == "ldmseg" else None)
+        print(f"Ready: {folder / (source.members[0] if source.members else source.file)}")
+    if hub := _HUB.get(what):
+        print(f"Ready: {hub.fetch(arguments.id or hub.default)}")
+    return 0
