@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tqdm import tqdm
+
 from noiseknob.errors import UserError, one_line
 
 
@@ -74,7 +76,8 @@ def fetch(source: Source, folder: Path, verify: Callable[[Path], object] | None 
 
             gdown.download(url, output, use_cookies=False, timeout=60)
         else:
-            pooch.HTTPDownloader(progressbar=True, chunk_size=2**20, timeout=60)(url, output, None)
+            with tqdm(total=1, desc=source.file, unit="B", unit_scale=True) as bar:
+                pooch.HTTPDownloader(progressbar=bar, chunk_size=2**20, timeout=60)(url, output, None)
         with Path(output).open("rb") as file:
             if file.read(512).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
                 raise ValueError("the server sent an HTML page in place of the file")

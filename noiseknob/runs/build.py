@@ -52,6 +52,8 @@ def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
 def _validator(annotation: Any) -> Callable[[Any], Any]:
     if annotation is inspect.Parameter.empty or isinstance(annotation, str):
         return lambda value: value
+    if annotation in (Path, Path | None):  # Hydra reads a folder named 2017 as a number.
+        return lambda value: TypeAdapter(annotation).validate_python(str(value) if type(value) is int else value)
     try:
         return TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True)).validate_python
     except PydanticUserError:  # A type that no config value could be checked against.

@@ -140,10 +140,15 @@ class Point:
             if check := getattr(part, "check", None):
                 self.parts.once(["check", self.config[group]], lambda check=check: check(fetch))  # type: ignore[misc]
 
-    def _identity(self, group: str, part: Any) -> tuple[list[str], Any]:
-        spec = self.config[group]
-        own = getattr(part, "fingerprint", lambda: argument_identity(spec))
-        return self.parts.once(["identity", spec], lambda: (code_identity(spec), own()))
+    def _identity(self, group: str, part: Any) -> tuple[Any, Any]:
+        """Its code, and its fingerprint. A user's class counts with all arguments unless it wrote its own."""
+        spec, fingerprint = self.config[group], getattr(part, "fingerprint", None)
+
+        def identify() -> tuple[Any, Any]:
+            trusted = fingerprint and (is_builtin(spec) or not fingerprint.__module__.startswith("noiseknob."))
+            return code_identity(spec) if trusted else argument_identity(spec), fingerprint and fingerprint()
+
+        return self.parts.once(["identity", spec], identify)
 
     def shelves(self, precision: str) -> dict[str, str]:
         """For each stage, a hash of all settings that determine its results. This reads the weights."""

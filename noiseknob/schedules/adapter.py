@@ -33,7 +33,8 @@ def rescale(scheduler: SchedulerT, lam: float) -> SchedulerT:
     }
 
     def rebuilt(settings: dict[str, Any]) -> Any:
-        new = kind.from_config({**given.config, **settings, "_use_default_values": []})
+        defaults = [key for key in given.config.get("_use_default_values", ()) if key not in settings]
+        new = kind.from_config({**given.config, **settings, "_use_default_values": defaults})
         new.register_to_config(**{_ORIGINAL: original})
         return new
 

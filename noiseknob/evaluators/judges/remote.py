@@ -16,8 +16,8 @@ from noiseknob.errors import PointError, UserError, one_line
 from noiseknob.evaluators.judges.base import Verdict
 
 ATTEMPTS = 3  # Replies without a score, before the judgement counts as missing.
-_NUMBER = r"(-?\d+(?:[.,]\d+)?)(?:\s*(?:/|out of)\s*(\d+))?"
-_LABELLED = re.compile(rf"""score(?:\s+(?:is|of))?[\s"'*`:=]*{_NUMBER}(?!\d|\s*(?:-|–|to)\s*\d)""", re.IGNORECASE)
+_NUMBER = r"(-?\d++(?:[.,]\d++)?+)(?:\s*(?:/|out of)\s*(\d++))?+"
+_LABELLED = re.compile(rf"""score(?:\s+(?:is|of))?[\s"'*`:=]*{_NUMBER}(?!\s*(?:-|–|to)\s*\d)""", re.IGNORECASE)
 _BARE = re.compile(rf"""[\s"'*`]*(?:json|text)?[\s"'*`]*{_NUMBER}[\s"'*`.]*""")
 
 

@@ -1,0 +1,4 @@
+_target_: troubled.Troubled
+fault: none
+pause: 0.0
+log: null

@@ -1,0 +1,117 @@
+import hashlib
+import io
+import tarfile
+import zipfile
+from dataclasses import replace
+
+import pytest
+from conftest import respond
+from samples import write_coco
+
+from noiseknob.datasets import downloads
+
+
+def zipped(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def tarred(name, link=None):
+    file, member = io.BytesIO(), tarfile.TarInfo(name)
+    if link:
+        member.type, member.linkname = tarfile.SYMTYPE, link
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        archive.addfile(member, io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.fixture
+def hosted(serve):
+    """Moves a source to localhost, where it has this content."""
+
+    def host(source, content, checksum=True, **headers):
+        url = serve(lambda handler: respond(handler, content, headers=headers))
+        return replace(
+            source, url=f"{url}/{source.file}", sha256=hashlib.sha256(content).hexdigest() if checksum else None
+        )
+
+    return host
+
+
+def test_coco_is_unpacked_where_the_data_set_looks(cli, run, hosted, tmp_path, monkeypatch, no_page):
+    root = write_coco(tmp_path / "source")
+    photos = zipped({f"val2017/{path.name}": path.read_bytes() for path in root.glob("val2017/*")})
+    pngs = zipped({f"panoptic_val2017/{path.name}": path.read_bytes() for path in root.glob("annotations/*/*")})
+    annotations = zipped(
+        {
+            "annotations/panoptic_val2017.json": (root / "annotations/panoptic_val2017.json").read_bytes(),
+            "annotations/panoptic_val2017.zip": pngs,
+            "annotations/panoptic_train2017.zip": b"not needed",
+        }
+    )
+    monkeypatch.setattr(downloads, "COCO", list(map(hosted, downloads.COCO, (photos, annotations))))
+    result = cli("download", "coco")
+    assert result.status == 0 and "CC BY 4.0" in result.out
+    assert sorted(path.name for path in (tmp_path / "home/data/coco").iterdir()) == ["annotations", "val2017"]
+    assert run("dataset=coco").column("items") == [3]
+    monkeypatch.setattr(downloads, "COCO", [hosted(source, b"") for source in downloads.COCO])
+    assert cli("download", "coco").status == 0  # Nothing is fetched again.
+
+
+def test_a_good_checkpoint_replaces_a_saved_web_page(cli, hosted, reference, tmp_path, monkeypatch):
+    content, path = (reference / "ldmseg/tiny/ldmseg.pt").read_bytes(), tmp_path / "home/weights/ldmseg.pt"
+    path.parent.mkdir(parents=True)
+    path.write_text("<html>Quota exceeded</html>")
+    monkeypatch.setattr(downloads, "LDMSEG", hosted(downloads.LDMSEG, content, checksum=False))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, allow_patterns: f"hub/{name}")
+    result = cli("download", "ldmseg")
+    assert "non-commercial" in result.out and "stable-diffusion-v1-4" in result.out and path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("content", "headers", "cause"),
+    [
+        (b"PK\x03\x04 half", {"Content-Length": 9999}, "could not be downloaded"),
+        (b"PK\x03\x04 half", {}, "cut off"),
+        (b"\n<!DOCTYPE html>Virus scan warning", {}, "HTML page"),
+    ],
+)
+def test_a_bad_download_leaves_no_file(cli, hosted, tmp_path, monkeypatch, content, headers, cause):
+    monkeypatch.setattr(downloads, "LDMSEG", hosted(downloads.LDMSEG, content, checksum=False, **headers))
+    result = cli("download", "ldmseg")
+    assert result.status == 2 and cause in result.err.splitlines()[-1]
+    assert not list(tmp_path.glob("home/weights/*"))
+
+
+def test_a_wrong_checksum_leaves_no_file(cli, hosted, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        downloads, "COCO", [replace(hosted(downloads.COCO[0], zipped({"val2017/a": b""})), sha256="0" * 64)]
+    )
+    assert "checksum" in cli("download", "coco").err and not list(tmp_path.glob("home/data/coco/*"))
+
+
+@pytest.mark.parametrize(
+    ("extra", "tar"),
+    [
+        ({"../escaped": b""}, tarred("annotations_instance/validation/a.png")),
+        ({}, tarred("annotations_instance/validation/../../../../escaped")),
+        ({}, tarred("annotations_instance/validation/escaped", link="../../../..")),
+    ],
+    ids=["zip", "tar", "link"],
+)
+def test_members_that_point_outside_are_refused(cli, hosted, tmp_path, monkeypatch, extra, tar):
+    members = {f"{member}/a": b"" for member in downloads.ADE20K_IMAGES.members} | extra
+    monkeypatch.setattr(downloads, "ADE20K_IMAGES", hosted(downloads.ADE20K_IMAGES, zipped(members)))
+    monkeypatch.setattr(downloads, "ADE20K_INSTANCES", hosted(downloads.ADE20K_INSTANCES, tar))
+    result = cli("download", "ade20k")
+    assert result.status == 2 and "outside" in result.err.splitlines()[-1]
+    assert not list(tmp_path.rglob("escaped")) and not list(tmp_path.rglob("annotations_instance"))
+
+
+@pytest.mark.slow
+def test_hub_files_are_fetched_by_id(cli):
+    result = cli("download", "judge", "--id", "HuggingFaceTB/SmolVLM-256M-Instruct")
+    assert result.status == 0 and "snapshots" in result.out

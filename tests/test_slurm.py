@@ -1,0 +1,121 @@
+"""Sweeps through a real SLURM. Its GPUs are stand-ins, so the workers run on the CPU."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from conftest import COMMAND, PLUGINS, QUICK, ROOT, Run, batches, stored_keys, wait_for
+from slurm_cluster import running_cluster
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_page")]
+TROUBLED = ["-cd", PLUGINS, "model=troubled"]
+NODE, GPU = "hydra/launcher=a100_node", "hydra/launcher=a100_gpu"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if not os.environ.get("CI") and not (shutil.which("sbatch") and os.geteuid() == 0):
+        pytest.skip("needs root and Debian's SLURM packages")
+    with running_cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def submit(cluster, tmp_path):
+    def start(*overrides, command=COMMAND):
+        settings = [*QUICK, "runtime.threads=1", "paths.out=out", *overrides]
+        process = cluster.start(*command, "run", *settings, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        process.line = process.stdout.readline()
+        process.job = "".join(re.findall(r"as job (\d+)", process.line))
+
+        def result():
+            out, err = process.communicate(timeout=240)
+            return Run(process.returncode, out, err, tmp_path / "out")
+
+        process.result = result
+        return process
+
+    return start
+
+
+def test_an_array_survives_a_logout_and_an_edited_yaml(cluster, submit, run, cli, tmp_path):
+    shutil.copytree(PLUGINS, "mine")
+    settings = ["-m", "-cd", "mine", "model=troubled", "schedule.lam=1,1.2,1.4"]
+    expected = run(*settings, "paths.cache=local").counts
+    process = submit(*settings, GPU, "hydra.launcher.partition=gpu", "+hydra.launcher.additional_parameters.hold=true")
+    assert "noiseknob report" in process.stdout.readline()
+    process.send_signal(signal.SIGHUP)
+    process.kill()
+    (tmp_path / "mine/model/troubled.yaml").write_text("_target_: troubled.Troubled\nfault: raise\n")
+    waiting = cli("report", "out")
+    assert waiting.status == 1 and waiting.err.count("is missing") == 3
+
+    cluster("scontrol", "release", process.job)
+    wait_for(lambda: cluster.states(process.job) == ["COMPLETED"] * 3)
+    assert cli("report", "out").status == 0 and Run(0, "", "", tmp_path / "out").counts == expected
+    assert (tmp_path / "out/gallery.zip").exists()
+
+
+def test_submitting_imports_no_torch_and_never_runs_on_the_login_node(cluster, submit):
+    script = "import sys; from noiseknob.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
+    process = submit(NODE, command=[sys.executable, "-c", script])
+    result = process.result()
+    assert result.status == 0 and result.work("sampled") == 6
+    wait_for(lambda: cluster.states(process.job) == ["COMPLETED"])
+    assert "gpu:8" in cluster("scontrol", "show", "job", process.job)
+
+
+def test_a_requeue_in_mid_point_goes_on_from_the_store(cluster, submit, run, tmp_path):
+    settings, store = [*TROUBLED, "dataset.limit=40", "runtime.batch_size=2"], tmp_path / "home/store"
+    process = submit(*settings, NODE, "runtime.workers=2", "model.pause=0.2", "model.log=log")
+    wait_for(lambda: len(stored_keys(store, "samples")) >= 6)
+    cluster("scancel", "--signal=USR2", process.job)
+    result = process.result()
+    assert result.status == 0, result.err
+    assert "Restarts=1" in cluster("scontrol", "show", "job", process.job)
+    assert result.work("sampled") <= 34 and len(stored_keys(store, "samples")) == 40
+    assert len({pid for pid, _ in batches(tmp_path / "log")}) == 4
+    assert result.counts == run(*settings, "paths.cache=local").counts
+
+
+def test_failed_points_are_failed_jobs_and_only_they_run_again(cluster, submit, run, tmp_path):
+    settings = ["-m", *TROUBLED, "model.fault=raise,second_worker_dies,none", "runtime.workers=2", NODE]
+    process = submit(*settings)
+    result = process.result()
+    assert (
+        result.status == 1 and "raise failed: ZeroDivisionError" in result.err and "worker 1 on cpu died" in result.err
+    )
+    wait_for(lambda: cluster.states(process.job) == ["FAILED", "FAILED", "COMPLETED"])
+    (log,) = tmp_path.glob(f"out/.submitit/{process.job}_0/*_0_0_log.err")
+    assert "Traceback" in log.read_text() and "troubled.py" in log.read_text()
+    expected = [["", "", ""], ["", "", ""], *run("paths.cache=local").counts]
+    assert result.counts == expected
+    again = submit(*settings)
+    assert "Submitted 2 of 3" in again.line and again.result().counts == expected
+
+
+def test_a_cancelled_job_is_named(cluster, submit):
+    process = submit(GPU, "+hydra.launcher.additional_parameters.hold=true")
+    cluster("scancel", process.job)
+    result = process.result()
+    assert result.status == 1 and "ended as CANCELLED" in result.err
+
+
+def test_what_a_job_would_lack_is_found_before_submitting(submit, tiny):
+    submit(NODE, *tiny, "model.base=nobody/nothing").result().refused("noiseknob download ldmseg --id nobody/nothing")
+    submit(NODE, "dataset=coco").result().refused("noiseknob download coco")
+    assert "hydra.launcher.partition" in submit(NODE, "hydra.launcher.partition=nowhere").result().err
+
+
+def test_the_job_scripts_run_the_tables(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("NOISEKNOB_PYTHON", sys.executable)
+    monkeypatch.setenv("TABLES", "table6 table7")
+    monkeypatch.setenv("OVERRIDES", " ".join([*QUICK, "model=mini", "dataset=scenes"]))
+    jobs = re.findall(r"job (\d+)", cluster(ROOT / "slurm/paper.sh", "--partition=gpu"))
+    wait_for(lambda: not cluster("squeue", "-h"))
+    assert [cluster.states(job) for job in jobs] == [["COMPLETED"]] * 2
+    assert Run(0, "", "", tmp_path / "outputs/paper/table7").work("sampled") == 12  # The clean half is Table 6's.

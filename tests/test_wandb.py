@@ -1,0 +1,96 @@
+import json
+import re
+import struct
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("no_page")
+BLOCK, HEADER = 32768, 7
+
+
+def records(path):
+    """The protocol buffers of an offline run. Its file is a LevelDB log, and W&B has no public reader."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, parts = path.read_bytes(), HEADER, b""
+    while at + HEADER <= len(data):
+        if BLOCK - at % BLOCK < HEADER:
+            at += BLOCK - at % BLOCK
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        parts += data[at + HEADER : at + HEADER + length]
+        at += HEADER + length
+        if kind in (1, 4):  # A whole record, or its last part.
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def offline_runs(folder):
+    runs = []
+    for path in folder.glob("wandb/offline-run-*/*.wandb"):
+        found = list(records(path))
+        start = next(record.run for record in found if record.HasField("run"))
+        history = [values(record.history.item) for record in found if record.HasField("history")]
+        runs.append({"start": start, "config": values(start.config.update), "history": history, "folder": path.parent})
+    return runs
+
+
+def assert_dashboard_is_logged(cli, evaluator, runs):
+    logged = {key.removesuffix("._type") for run in runs for step in run["history"] for key in step}
+    sections = json.loads(cli("dashboard", "--dry-run", "--evaluator", evaluator).out)["section"]["panelBankConfig"][
+        "sections"
+    ]
+    configs = [panel["config"] for section in sections for panel in section["panels"]]
+    assert len(configs) >= 3
+    for config in configs:
+        names = [config[axis].removeprefix("summary:") for axis in ("xAxis", "yAxis", "zAxis") if axis in config]
+        names += config.get("mediaKeys", [])
+        assert names and set(names) <= logged
+        assert "metricRegex" not in config or any(re.search(config["metricRegex"], key) for key in logged)
+
+
+def test_a_sweep_is_one_run_for_each_point_and_a_summary(run, cli):
+    result = run("-m", "logger=wandb", "schedule.lam=1,1.3", "dataset.haze=0,0.1")
+    assert f"noiseknob report {result.folder} --wandb" in result.out
+    runs = offline_runs(result.folder)
+    (summary,) = [run for run in runs if run["start"].job_type == "summary"]
+    assert len(runs) == 5 and len({run["start"].run_group for run in runs}) == 1
+    for row in result.rows:
+        lam, haze = float(row["schedule.lam"]), float(row["dataset.haze"])
+        (point,) = [run for run in runs if run["start"].display_name == f"lam={lam} dataset.haze={haze}"]
+        (step,) = point["history"]
+        assert (point["config"]["schedule"]["lam"], step["lam"], point["config"]["dataset"]["haze"]) == (lam, lam, haze)
+        assert all(step[name] == float(row[name]) for name in ("pq", "precision", "recall", "delta_pq_low", "tp"))
+        assert list(point["folder"].glob("files/media/images/mask/*.png"))
+        assert (lam, float(row["pq"])) in [
+            (s["lam"], s.get(f"pq/lam, dataset.haze={haze}")) for s in summary["history"]
+        ]
+    assert_dashboard_is_logged(cli, "panoptic", runs)
+
+    assert cli("report", result.folder, "--wandb").status == 0
+    assert sorted(run["start"].run_id for run in offline_runs(result.folder)) == sorted(
+        run["start"].run_id for run in runs
+    )
+
+
+@pytest.mark.parametrize("evaluator", ["consistency", "xiqe", "vqascore"])
+def test_the_other_dashboards_name_logged_metrics(run, cli, sd, prompts, judge, evaluator):
+    from conftest import completion, respond
+
+    top = {"token": "Yes", "logprob": -0.1}
+    judge.usual = lambda handler: respond(
+        handler, completion("3", logprobs={"content": [top | {"top_logprobs": [top]}]})
+    )
+    settings = ["dataset.haze=0.1"] if evaluator == "consistency" else [*sd, *prompts, *judge]
+    result = run("-m", "logger=wandb", *settings, f"evaluator={evaluator}", "schedule.lam=1,1.3")
+    assert_dashboard_is_logged(cli, evaluator, offline_runs(result.folder))
+
+
+def test_a_wandb_failure_costs_no_result(run, cli):
+    result = run("logger=wandb", "logger.project=not/allowed")
+    assert "W&B failed" in result.err and result.column("pq")[0] > 0
+    assert cli("report", result.folder, "--wandb").status == 1
