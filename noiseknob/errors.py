@@ -11,6 +11,10 @@ class PointError(Exception):
     """One point of a sweep cannot finish. The others go on."""
 
 
+class NotFinite(PointError):
+    """A network gave infinity or NaN."""
+
+
 def one_line(error: object) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from noiseknob.datasets.images import id_colours
+from noiseknob.evaluators.matching import overlaps
 
 SETS = ["identical", "empty", "merged", "mixed", "on_void_and_crowd", "shifted", "split", "spurious"]
 EDGES = "crowd_only iou_exactly_half json_area_differs large_ids no_segments nothing_to_score two_crowds void_overlap"
@@ -93,6 +94,12 @@ def test_two_prediction_sets_get_a_paired_difference(cli, tmp_path, flags):
     assert better["delta_pq"] == pytest.approx(better["pq"] - same["pq"])
     assert 0 < better["delta_pq_low"] < better["delta_pq"] < better["delta_pq_high"]
     assert f"{better['delta_pq']:+.2f} [" in cli("pq", "gt.json", "a.json", "gt.json", *flags).out
+
+
+def test_runs_longer_than_16_bits_are_counted_whole():
+    first, second = np.full((400, 500), 2**24 - 1, np.uint32), np.zeros((400, 500), np.uint8)
+    second[-1, -1] = 255
+    assert overlaps(first, second).pairs == {(2**24 - 1, 0): 199_999, (2**24 - 1, 255): 1}
 
 
 def edit(path, change):

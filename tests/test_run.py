@@ -86,6 +86,16 @@ def test_non_finite_latents_stop_the_point_and_are_not_stored(run, tmp_path):
     assert len(list(tmp_path.glob("home/store/v1/samples/*"))) == 1
 
 
+def test_half_precision_gets_more_range_where_float16_overflows(run):
+    result = run(
+        "-m", "-cd", PLUGINS, "model=troubled", "model.fault=none,float16", "runtime.precision=half", "dataset.limit=2"
+    )
+    assert [json.loads((result.point(n) / "point.json").read_text())["precision"] for n in (0, 1)] == [
+        "float16",
+        "bfloat16",
+    ]
+
+
 def test_a_reused_folder_keeps_the_earlier_table(run, tmp_path):
     run("paths.out=same")
     earlier = (tmp_path / "same/results.csv").read_text()

@@ -6,7 +6,7 @@ import torch
 from diffusers import DDIMScheduler
 
 from noiseknob.sampling.ddim import ddim, item_noise
-from noiseknob.sampling.plan import Sampler, amplification
+from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES, scaled_linear
 
@@ -104,13 +104,3 @@ def test_noise_depends_on_seed_and_id_alone(eta):
 def test_shared_noise_is_the_seeds_first_draw():
     expected = torch.randn((1, *SHAPE), generator=torch.Generator().manual_seed(7))
     assert torch.equal(item_noise(Sampler(seed=7, noise="shared"), ["a", "b"], SHAPE)(), expected.repeat(2, 1, 1, 1))
-
-
-def test_half_precision_gets_more_range_where_latents_grow():
-    from noiseknob.runs.runtime import Crew, Runtime
-
-    def chosen(**settings):
-        return Runtime().dtype(Crew(("cuda:0",), 1, 2), amplification(Sampler().plan(Schedule(**settings))))
-
-    assert {chosen(lam=0.8), chosen(lam=1.5), chosen(name="geodiff_sigmoid")} == {"float16"}
-    assert {chosen(name="cosine"), chosen(lam=1.3, apply="x0")} == {"bfloat16"}

@@ -95,7 +95,7 @@ def test_failed_points_are_failed_jobs_and_only_they_run_again(cluster, submit, 
     expected = [["", "", ""], ["", "", ""], *run("paths.cache=local").counts]
     assert result.counts == expected
     again = submit(*settings)
-    assert "Submitted 2 of 3" in again.line 
+    assert "Submitted 2 of 3" in again.line
     result = again.result()  # One batch was missing, and the first worker takes it.
     assert result.counts == [expected[0], expected[2], expected[2]] and result.work("sampled") == 3
 

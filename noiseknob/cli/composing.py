@@ -129,8 +129,8 @@ def _request(composer: _Composer, texts: list[str], multirun: bool, import_paths
         raise unknown_key(str(unknown[0]), _TOP_KEYS)
     experiment = _plain(config.experiment) if "experiment" in config else {}
     if unknown := [key for key in experiment if key not in _EXPERIMENT_KEYS]:
-        raise unknown_key(f"experiment.{unknown[0]}", _EXPERIMENT_KEYS)
-    params = [f"{key!s}={value}" for key, value in (own.sweeper.params or {}).items()]
+        raise unknown_key(f"experiment.{unknown[0]!s}", _EXPERIMENT_KEYS)
+    params = [f"{key}={value}" for key, value in _plain(own.sweeper.params or DictConfig({})).items()]
     swept = [key for key, options in typed.items() if len(options) > 1]
     if swept and not (multirun or experiment or params or "MULTIRUN" in str(own.mode)):
         raise UserError(f"{swept[0]} has several values; add -m to sweep them")

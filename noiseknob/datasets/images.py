@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from noiseknob.datasets.base import IdMap, Picture
 from noiseknob.errors import UserError
@@ -16,7 +17,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     too_large = UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
     try:
         with Image.open(path, formats=_FORMATS) as image:
@@ -29,7 +30,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"{path} is missing; restore it") from None
     except Image.UnidentifiedImageError:
         raise UserError(f"{path} is cut off, or is not one of {', '.join(_FORMATS)}; replace or convert it") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, RuntimeError) as error:
         raise UserError(f"{path} is cut off or damaged ({error}); replace it") from error
 
 
@@ -58,7 +59,18 @@ def colour_ids(image: Image.Image) -> IdMap:
 
 def read_ids(path: Path) -> IdMap:
     with opened(path) as image:
-        return colour_ids(image)
+        if (
+            image.format != "PNG"
+            or image.tile[0].args != "RGB"
+            or image.has_transparency_data
+            or image.info.get("interlace")
+        ):
+            return colour_ids(image)
+        # COCO's own form. libpng takes two thirds of Pillow's time, and each id is then the first 3 of 4 bytes.
+        rows, cols = image.height, image.width
+        buffer = np.empty(3 * rows * cols + 1, np.uint8)
+        imagecodecs.png_decode(path.read_bytes(), out=buffer[:-1].reshape(rows, cols, 3))
+        return np.ndarray((rows, cols), "<u4", buffer, strides=(3 * cols, 3)) & np.uint32(0xFFFFFF)
 
 
 def id_colours(ids: IdMap) -> Image.Image:

@@ -8,6 +8,7 @@ import numpy as np
 from noiseknob.datasets.base import IdMap, Panoptic
 
 VOID = 0
+MAX_ID = 2**24 - 1  # As in COCO's PNGs.
 
 
 class Overlaps(NamedTuple):
@@ -22,18 +23,21 @@ def overlaps(first: IdMap, second: IdMap) -> Overlaps:
     """Counts runs of equal pixels, of which a segmentation has about a hundred times fewer than pixels."""
     a, b = first.ravel(), second.ravel()
     changes = np.empty(len(a), bool)
-    changes[0] = True
     np.not_equal(a[1:], a[:-1], out=changes[1:])
     changes[1:] |= b[1:] != b[:-1]
+    changes[::0xFFFF] = True
     starts = np.flatnonzero(changes)
-    runs = a[starts].astype(np.uint64) << np.uint64(32) | b[starts].astype(np.uint64)
-    order = runs.argsort()
-    runs, lengths = runs[order], np.diff(starts, append=len(a))[order]
-    firsts = np.flatnonzero(np.append(True, runs[1:] != runs[:-1]))
+    one_ids, other_ids = a.take(starts).astype(np.uint64), b.take(starts).astype(np.uint64)
+    if (one_ids | other_ids).max() > MAX_ID:
+        raise ValueError(f"segment ids must lie between 0 and {MAX_ID}")
+    # A run as 24 + 24 + 16 bits, both ids and the length: sorting numbers is five times as fast as an argsort.
+    runs = np.sort(one_ids << 40 | other_ids << 16 | np.diff(starts, append=len(a)).view(np.uint64))
+    pairs = runs >> 16
+    firsts = np.flatnonzero(np.append(True, pairs[1:] != pairs[:-1]))
 
     result = Overlaps({}, {}, {})
-    for pair, count in zip(runs[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist(), strict=True):
-        one, other = pair >> 32, pair & 0xFFFFFFFF
+    for pair, count in zip(pairs[firsts].tolist(), np.add.reduceat(runs & 0xFFFF, firsts).tolist(), strict=True):
+        one, other = pair >> 24, pair & MAX_ID
         result.pairs[one, other] = count
         result.first[one] = result.first.get(one, 0) + count
         result.second[other] = result.second.get(other, 0) + count

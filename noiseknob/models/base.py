@@ -41,8 +41,13 @@ class Network(Protocol):
 
 
 class Model(Protocol):
-    takes: str  # `image` or `prompt`.
-    gives: str  # `segments`, `picture`, or any other name that an evaluator asks for.
+    @property
+    def takes(self) -> str:
+        """`image` or `prompt`."""
+
+    @property
+    def gives(self) -> str:
+        """`segments`, `picture`, or any other name that an evaluator takes."""
 
     def load(self, device: "torch.device", dtype: "torch.dtype", /) -> Network: ...
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from noiseknob.errors import PointError
+from noiseknob.errors import NotFinite
 from noiseknob.models.base import Size
 
 # Logits resized at a time. It bounds the memory for a large photo, and on a CPU it keeps the work in cache.
@@ -25,7 +25,7 @@ class Masks:
 
     def __init__(self, logits: Tensor, size: Size) -> None:
         if not logits.sum().isfinite():
-            raise PointError("the label decoder gave non-finite logits; try a milder schedule")
+            raise NotFinite("the label decoder gave non-finite logits; try a milder schedule")
         self.logits, self.size = logits.contiguous(), size
         self.chunk = max(1, _VALUES_AT_ONCE.get(logits.device.type, 2**24) // (size[0] * size[1]))
         self._claimed: dict[tuple[float, int], int] = {}

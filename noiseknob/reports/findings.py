@@ -13,7 +13,7 @@ def findings(comparison: Comparison) -> list[str]:
     lines = [*comparison.verdicts]
     if any(row.best for row in comparison.pooled) and len(comparison.pooled) > 2:
         lines.append(
-            "The best point was picked on the items that it is scored on; `noiseknob tune` keeps the two apart."
+            "The best point was picked on the items that it is scored on; the tune command keeps the two apart."
         )
     lines += _controls(comparison)
     for sweep in comparison.sweeps:

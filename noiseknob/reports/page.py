@@ -116,7 +116,7 @@ def write_page(comparison: Comparison, tables: Sequence[Table], plots: Sequence[
         if key not in comparison.keys
     }
     page = templates.get_template("report.html").render(
-        title=comparison.sweeps[0].experiment.get("title", "A sweep"),
+        title=comparison.sweeps[0].experiment.get("title", f"{point.choices['model']} on {point.choices['dataset']}"),
         setup=describe(shared),
         tables=tables,
         findings=findings(comparison),

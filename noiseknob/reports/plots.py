@@ -122,7 +122,7 @@ def _errors(rows: Sequence[Row], parts: Sequence[str]) -> Figure:
             width,
             label=label,
         )
-    axes.set_xticks(range(len(kinds)), [f"{part}\n{word}" for part, _, word in kinds])
+    axes.set_xticks(range(len(kinds)), [f"{part}\n{word}" for part, _, word in kinds], size=8)
     axes.grid(False, axis="x")
     axes.margins(y=0.25)
     return _finish(axes)
@@ -157,7 +157,7 @@ def _plots(comparison: Comparison) -> Iterator[Plot]:
                 caption = f"{metric.name}{judges and f', judged by {judges}'}. {_BANDS}"
                 yield f"curve_{re.sub(r'[^A-Za-z0-9]', '_', metric.name)}", caption, _curves(metric, curves)
     if {"precision", "recall"} <= metrics.keys():
-        caption = "Precision against recall. To beat stricter thresholds, a knob must lie above the grey curves."
+        caption = "Precision against recall. To beat stricter thresholds, a knob must lie beyond the grey curves."
         yield "precision_recall", caption, _precision_recall(metrics["precision"], metrics["recall"], curves, rows)
     # The baseline, the ends of the sweep and the best point show the trend; more bars would not be read.
     shown = [

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from noiseknob.errors import PointError
+from noiseknob.errors import NotFinite, PointError
 from noiseknob.models.base import Model, Size
 from noiseknob.sampling.ddim import Denoise, ddim, item_noise
 from noiseknob.sampling.plan import Sampler
@@ -71,7 +71,7 @@ class Engine:
         with self._side_work, self._on_device():
             condition = self.network.encode(source).float().contiguous().cpu().numpy()
         if not np.isfinite(condition).all():
-            raise PointError("the encoder gave non-finite values; check the weights, or set runtime.precision=float32")
+            raise NotFinite("the encoder gave non-finite values; check the weights, or set runtime.precision=float32")
         return condition
 
     def decode(self, latents: Array, size: Size, settings: Sequence[Mapping[str, float]]) -> list[Array | None]:
@@ -116,7 +116,7 @@ class Engine:
                 if self._batches > 1 and len(latents) == size:  # The first batch includes warming up.
                     self._seconds_per_item = seconds / size
             if not np.isfinite(latents).all():
-                raise PointError("the latents are not finite; choose a milder schedule, or runtime.precision=float32")
+                raise NotFinite("the latents are not finite; choose a milder schedule, or runtime.precision=float32")
             start += len(latents)
             yield latents, seconds
 

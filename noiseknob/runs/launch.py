@@ -105,7 +105,7 @@ class PointJob(submitit.helpers.Checkpointable):
         try:
             point = Point(frozen.config, runner.parts)
             point.check(fetch=False)
-            print(f"{sweep.label(frozen)} on {', '.join(point.runtime.crew().devices)}")
+            print(f"{sweep.label(frozen)} on {', '.join(point.crew().devices)}")
             with Preflight([point]) as preflight, runner:
                 succeeded = runner.run(sweep, [frozen], preflight)
         except UserError as error:

@@ -82,7 +82,7 @@ def check_sweep(request: Request, parts: Parts) -> Sweep:
         # Compute nodes are often offline, so for them every file must be on disk already.
         point.check(fetch=not (request.launcher and request.launcher.cluster == "slurm"))
         if not request.launcher and point.runtime.device.startswith("cuda"):
-            point.runtime.crew()
+            point.crew()
         entry = Frozen(
             config,
             draft.choices,

@@ -1,6 +1,7 @@
 """One point of a sweep: its config, checked and built. Nothing here loads a network."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from functools import cached_property
@@ -23,13 +24,14 @@ from noiseknob.runs.build import (
     is_builtin,
     target_of,
 )
-from noiseknob.runs.runtime import Runtime
+from noiseknob.runs.runtime import Crew, Runtime
 from noiseknob.sampling.plan import SAMPLING_VERSION, Sampler
 from noiseknob.schedules.knobs import Schedule
 
 GROUPS = ("model", "schedule", "dataset", "evaluator", "sampler", "runtime")
 _SELECTION_KEYS = tuple(field.name for field in fields(Selection))
 _SETTINGS: dict[str, Callable[..., Any]] = {"schedule": Schedule, "sampler": Sampler, "runtime": Runtime}
+_BATCH_SIZES = {"cpu": 4, "cuda": 16}  # For models that name none.
 _INPUTS = {"image", "prompt"}
 _EVALUATORS = {"segments": "panoptic (with labels), consistency or none", "picture": "xiqe, vqascore or none"}
 _DATASETS = {"image": "coco, folder or scenes", "prompt": "drawbench or prompts"}
@@ -106,6 +108,13 @@ class Point:
         """The other thresholds under which a baseline is scored too."""
         controls = getattr(self.evaluator, "controls", None)
         return controls(self.thresholds) if controls and self.is_baseline and self.thresholds else []
+
+    def batch_size(self, device: str) -> int:
+        return self.runtime.batch_size or getattr(self.model, "batch_sizes", _BATCH_SIZES).get(device, 1)
+
+    def crew(self) -> Crew:
+        batches = math.ceil(len(self.items.ids) / self.batch_size("cpu"))
+        return self.runtime.crew(min(getattr(self.model, "cpu_workers", 1), batches))
 
     def check(self, fetch: bool) -> None:
         """All that can be known without loading a network. With `fetch`, Hub files are downloaded if need be."""

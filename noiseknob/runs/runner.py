@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from noiseknob.errors import PointError, UserError, one_line
+from noiseknob.errors import NotFinite, PointError, UserError, one_line
 from noiseknob.files import write
 from noiseknob.runs.build import Parts
 from noiseknob.runs.point import Point
@@ -23,9 +23,6 @@ from noiseknob.runs.results import PointWriter
 from noiseknob.runs.runtime import Crew
 from noiseknob.runs.sweep import Frozen, Sweep
 from noiseknob.runs.workers import Workers
-from noiseknob.sampling.plan import amplification
-
-_BATCH_SIZES = {"cpu": 4, "cuda": 16}  # For models that name none.
 
 
 class Runner(contextlib.AbstractContextManager["Runner"]):
@@ -106,16 +103,25 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
         return self._workers
 
     def _run_point(self, sweep: Sweep, frozen: Frozen, preflight: Preflight, bar: Any) -> None:
-        began, point = time.monotonic(), Point(frozen.config, self.parts)
+        point = Point(frozen.config, self.parts)
         if len(point.items.ids) != frozen.items:
             raise UserError(
                 f"the data set had {frozen.items} items and now has {len(point.items.ids)}; run the command again"
             )
-        crew = point.runtime.crew()
-        precision = point.runtime.dtype(crew, amplification(point.sampler.plan(point.schedule)))
-        usual = getattr(point.model, "batch_sizes", _BATCH_SIZES).get(crew.kind, 1)
+        crew, start = point.crew(), bar.n
+        *finer, last = point.runtime.precisions(crew)
+        for precision in finer:
+            with contextlib.suppress(NotFinite):
+                return self._attempt(sweep, frozen, point, precision, preflight, bar)
+            bar.update(start - bar.n)
+        self._attempt(sweep, frozen, point, last, preflight, bar)
+
+    def _attempt(
+        self, sweep: Sweep, frozen: Frozen, point: Point, precision: str, preflight: Preflight, bar: Any
+    ) -> None:
+        began, crew = time.monotonic(), point.crew()
         share = math.ceil(frozen.items / len(crew.devices))
-        job = self._job(sweep, point, precision, min(point.runtime.batch_size or usual, share))
+        job = self._job(sweep, point, precision, min(point.batch_size(crew.kind), share))
         records, work, device = Records(job), Counter[str](), None
 
         with contextlib.ExitStack() as stack:

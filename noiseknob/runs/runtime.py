@@ -1,6 +1,8 @@
 """Where and how a point runs. Nothing here changes results beyond rounding."""
 
+import ctypes
 import os
+import platform
 import re
 import sys
 from dataclasses import dataclass
@@ -10,8 +12,6 @@ from typing import Literal
 from noiseknob.errors import UserError
 
 MAX_WORKERS = 256
-# float16 ends at 65,504. Beyond this gain, what the network is fed can get there; bfloat16 has float32's range.
-_FLOAT16_GAIN = 1000
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,14 @@ def _gpus() -> int:
     return torch.cuda.device_count()
 
 
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and a network on a CPU then spends a fifth of its time on faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # From malloc.h.
+        for option, value in ((trim_threshold, 2**30), (mmap_threshold, 2**28), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -56,16 +64,19 @@ class Runtime:
             if getattr(self, key) is not None and not 1 <= getattr(self, key) <= limit:
                 raise ValueError(f"runtime.{key} must lie between 1 and {limit}, or be null for the machine's best")
 
-    def crew(self) -> Crew:
+    def crew(self, cpu_workers: int = 1) -> Crew:
+        """`cpu_workers` is how many processes the job could keep busy, if the user leaves that open."""
         gpus = [f"cuda:{n}" for n in range(_gpus())] if self.device.startswith(("auto", "cuda")) else []
         if self.device.startswith("cuda") and self.device not in (*gpus, *(["cuda"] if gpus else [])):
             raise UserError(f"runtime.device={self.device}, but torch sees {len(gpus)} GPUs; set runtime.device=auto")
         pool = {"auto": gpus or ["cpu"], "cuda": gpus}.get(self.device, [self.device])
-        devices = tuple(pool[n % len(pool)] for n in range(self.workers or len(pool)))
+        usual = min(cpu_workers, _cores()) if pool == ["cpu"] and self.threads is None else len(pool)
+        devices = tuple(pool[n % len(pool)] for n in range(self.workers or usual))
         overlap = bool(gpus) if self.overlap == "auto" else self.overlap
         return Crew(devices, self.threads or max(1, _cores() // len(devices)), 2 if overlap else 1)
 
-    def dtype(self, crew: Crew, amplification: float) -> str:
+    def precisions(self, crew: Crew) -> list[str]:
+        """In the order to try. float16 is the finer; bfloat16 has float32's range, which some schedules need."""
         if self.precision == "half" or (self.precision == "auto" and crew.kind == "cuda"):
-            return "float16" if amplification < _FLOAT16_GAIN else "bfloat16"
-        return "float32" if self.precision == "auto" else self.precision
+            return ["float16", "bfloat16"]
+        return ["float32" if self.precision == "auto" else self.precision]

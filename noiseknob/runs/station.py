@@ -19,6 +19,7 @@ from noiseknob.runs.build import Parts
 from noiseknob.runs.codec import pack, unpack
 from noiseknob.runs.point import Point
 from noiseknob.runs.records import Done, Entry, Outcome, Records, Task
+from noiseknob.runs.runtime import keep_freed_memory
 
 if TYPE_CHECKING:
     from noiseknob.runs.engine import Engine
@@ -29,6 +30,8 @@ class Station:
 
     def __init__(self, device: str, threads: int, parts: Parts | None = None) -> None:
         self.device, self.threads, self.parts = device, threads, parts or Parts()
+        if device == "cpu":
+            keep_freed_memory()
         self.lock, self.scoring = threading.Lock(), threading.Lock()
         self._current: tuple[Point, Records] | None = None
         self._engine: tuple[Any, Engine] | None = None

@@ -57,12 +57,3 @@ class Sampler:
             keep, back = math.sqrt(a_next), math.sqrt(max(0.0, 1 - a_next - sigma**2))
             plan.append(Step(t, x0, (keep * x0[0] + back * eps[0], keep * x0[1] + back * eps[1]), sigma))
         return plan
-
-
-def amplification(plan: list[Step]) -> float:
-    """How much the plan magnifies whatever part of the first noise the network fails to explain."""
-    gain = largest = 1.0
-    for step in plan:
-        largest = max(largest, gain * abs(step.x0[0]))
-        gain *= abs(step.x_next[0])
-    return largest

@@ -39,7 +39,8 @@ class Troubled(Mini):
             if self.fault == "interrupt" and len(batches) == 3 and not Path("interrupted").exists():
                 Path("interrupted").touch()
                 raise KeyboardInterrupt
-            return denoise(x, t, condition, x0_prev) * (torch.nan if self.fault == "nan" else 1)
+            overflows = self.fault == "nan" or (self.fault == "float16" and dtype == torch.float16)
+            return denoise(x, t, condition, x0_prev) * (torch.nan if overflows else 1)
 
         network.denoise = troubled
         return network

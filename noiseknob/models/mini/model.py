@@ -20,7 +20,8 @@ class Mini:
     takes: ClassVar = "image"
     gives: ClassVar = "segments"
     thresholds: ClassVar = {"mask_th": 0.5, "count_th": 16, "overlap_th": 0.5}
-    batch_sizes: ClassVar = {"cpu": 16, "cuda": 256}
+    batch_sizes: ClassVar = {"cpu": 32, "cuda": 256}
+    cpu_workers: ClassVar = 4  # A network this small gains more from processes than from threads.
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(digest_path(self.checkpoint or WEIGHTS))

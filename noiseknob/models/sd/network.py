@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import CLIPImageProcessorPil, CLIPTextModel, CLIPTokenizer
 
 from noiseknob.datasets.base import Picture
-from noiseknob.errors import PointError
+from noiseknob.errors import NotFinite
 from noiseknob.hub import load_component
 from noiseknob.models.base import Size
 from noiseknob.models.unet import prepare_unet
@@ -62,7 +62,7 @@ class TextToImage:
     def decode(self, latents: Tensor, size: Size) -> Picture | None:
         pixels = self.vae.decode((latents[None] / self.vae.config.scaling_factor).to(self.dtype)).sample[0].float()
         if not pixels.isfinite().all():
-            raise PointError("the VAE gave non-finite pixels; try runtime.precision=bfloat16 or a milder schedule")
+            raise NotFinite("the VAE gave non-finite pixels; try a milder schedule, or runtime.precision=float32")
         picture = ((pixels / 2 + 0.5).clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
         if self.checker:
             features = self.features(Image.fromarray(picture), return_tensors="pt").pixel_values

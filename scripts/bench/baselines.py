@@ -1,0 +1,111 @@
+"""What noiseknob is timed against, written from the published recipes. Each call is a process of its own.
+
+python -m scripts.bench.baselines FUNCTION JSON_ARGUMENTS
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKL, DDIMScheduler
+from PIL import Image
+from torch import Tensor
+
+import noiseknob
+from noiseknob.datasets.base import IdMap, unlabelled
+from noiseknob.datasets.coco import coco
+from noiseknob.evaluators.matching import overlaps
+from noiseknob.evaluators.official import official_counts
+from noiseknob.models.ldmseg.network import LATENT_SCALE, build_decoder, build_unet
+from noiseknob.models.segmenter import square_pixels
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HALF = torch.float16 if DEVICE.type == "cuda" else torch.float32
+BATCH = 16
+
+
+def stock_scheduler(lam: float, table: Any = None) -> Any:
+    betas = None if table is None else (1 - table / np.append(1, table[:-1])).tolist()
+    scheduler = DDIMScheduler(
+        1000, 0.00085, 0.012, "scaled_linear", betas, clip_sample=False, timestep_spacing="trailing"
+    )
+    return noiseknob.rescale(scheduler, lam)
+
+
+class StockLDMSeg:
+    """LDMSeg with nothing tuned: eager, default layout, diffusers' scheduler, all logits at once."""
+
+    def __init__(self, checkpoint: str, base: str, dtype: torch.dtype, side: int = 512) -> None:
+        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        labels = {k.removeprefix("decoder."): v for k, v in state["vae_semseg"].items() if k.startswith("decoder.")}
+        with torch.device("meta"):
+            self.unet = build_unet(json.loads(Path(base, "unet/config.json").read_text()))
+            self.decoder = build_decoder(*(len(labels[f"{layer}.bias"]) for layer in (0, 2, 5, 10)))
+        self.unet.load_state_dict(state["unet"], strict=False, assign=True)
+        self.decoder.load_state_dict(labels, assign=True)
+        for network in (self.unet, self.decoder):
+            torch.nn.Module.to(network.eval(), DEVICE, dtype)
+        self.vae_dtype = HALF if dtype == torch.float32 else dtype
+        self.vae = AutoencoderKL.from_pretrained(base, subfolder="vae", torch_dtype=self.vae_dtype).to(DEVICE)
+        self.dtype, self.side = dtype, side
+
+    @torch.no_grad()
+    def sample(self, pictures: list[Any], scheduler: Any, steps: int) -> Tensor:
+        pixels = torch.cat([square_pixels(picture, self.side, DEVICE) for picture in pictures])
+        condition = (self.vae.encode(pixels.to(self.vae_dtype)).latent_dist.mean * LATENT_SCALE).to(self.dtype)
+        noise = torch.randn(condition[:1].shape, generator=torch.Generator().manual_seed(42))
+        x, x0 = noise.to(condition).expand_as(condition), torch.zeros_like(condition)
+        scheduler.set_timesteps(steps)
+        for t in scheduler.timesteps:
+            step = scheduler.step(self.unet(torch.cat([x, condition, x0], 1), t.to(DEVICE), None).sample, t, x)
+            x, x0 = step.prev_sample, step.pred_original_sample
+        return x0
+
+    @torch.no_grad()
+    def id_map(self, latents: Tensor, size: tuple[int, int], on_host: bool) -> IdMap:
+        logits = F.interpolate(self.decoder(latents[None] / LATENT_SCALE), scale_factor=2, mode="bilinear")
+        logits = F.interpolate(logits.float(), size, mode="bilinear")[0]
+        logits = logits.cpu() if on_host else logits
+        confidence, labels = logits.softmax(0).max(0)
+        labels[confidence < 0.5] = 0
+        claims, ids = logits.sigmoid() >= 0.5, torch.zeros_like(labels)
+        for label in labels.unique().tolist():
+            mask, claimed = labels == label, int(claims[label].sum())
+            if label and mask.sum() >= 512 and (claimed == 0 or mask.sum() / claimed >= 0.5):
+                ids[mask] = label + 1
+        return ids.byte().cpu().numpy()
+
+
+def ldmseg(checkpoint: str, base: str, root: str, lams: list[float], steps: int, official: bool) -> None:
+    """(a) if `official`: float32, with logits post-processed on the host. Otherwise (b): half, on the device."""
+    model, data = StockLDMSeg(checkpoint, base, torch.float32 if official else HALF), coco(Path(root))
+    for lam in lams:
+        for start in range(0, len(data.ids()), BATCH):
+            ids = data.ids()[start : start + BATCH]
+            pictures = [data.input(id_) for id_ in ids]
+            for id_, picture, latents in zip(
+                ids, pictures, model.sample(pictures, stock_scheduler(lam), steps), strict=True
+            ):
+                truth, predicted = data.truth(id_), model.id_map(latents, picture.shape[:2], on_host=official)
+                official_counts(truth, unlabelled(predicted), overlaps(truth.ids, predicted).first)
+
+
+def stable_diffusion(base: str, prompts: list[str], lams: list[float], steps: int, out: str) -> None:
+    """(c): the stock pipeline, a prompt at a time."""
+    from diffusers import StableDiffusionPipeline
+
+    pipe = StableDiffusionPipeline.from_pretrained(base, torch_dtype=HALF).to(DEVICE)
+    pipe.set_progress_bar_config(disable=True)
+    for lam in lams:
+        pipe.scheduler = stock_scheduler(lam)
+        for number, prompt in enumerate(prompts):
+            picture: Image.Image = pipe(prompt, num_inference_steps=steps).images[0]
+            picture.save(Path(out, f"{lam}-{number}.png"))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](**json.loads(sys.argv[2]))

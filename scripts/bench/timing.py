@@ -1,0 +1,63 @@
+"""What the benchmarks share: a work folder, and clocks for commands and functions."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+LAMS = [0.8, 0.9, 1.0, 1.1, 1.2, 1.3, 1.4, 1.5]
+NOISEKNOB = [sys.executable, "-m", "noiseknob"]
+
+
+def sweep(lams: list[float]) -> list[str]:
+    return ["run", "-m", f"schedule.lam={','.join(map(str, lams))}"]
+
+
+def median_ms(function: Callable[[], object], repeats: int = 30) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
+
+
+@dataclass
+class Bench:
+    work: Path  # Generated inputs are kept here between runs.
+    scratch: Path
+    images: int | None
+    steps: int | None
+    peak_mb: float = 0.0  # Of the last command's largest process.
+
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def seconds(self, *command: Any) -> float:
+        with tempfile.TemporaryFile() as log:
+            start = time.perf_counter()
+            process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            elapsed, self.peak_mb = time.perf_counter() - start, usage.ru_maxrss / 1024
+            log.seek(0)
+            if status:
+                raise RuntimeError(f"{command} failed:\n{log.read().decode()}")
+        return elapsed
+
+    def noiseknob(self, *arguments: Any, store: Path | None = None, out: Path | None = None) -> float:
+        """A whole command, start-up and report included; unless a store is given, from an empty one."""
+        return self.seconds(
+            *NOISEKNOB, *arguments, f"paths.cache={store or self.folder()}", f"paths.out={out or self.folder()}"
+        )
+
+    def baseline(self, function: str, **arguments: Any) -> float:
+        return self.seconds(
+            sys.executable, "-m", "scripts.bench.baselines", function, json.dumps(arguments, default=str)
+        )
