@@ -1,0 +1,35 @@
+import re
+import shlex
+from pathlib import Path
+
+import yaml
+from conftest import ROOT
+
+
+def test_the_depth_example_runs_and_the_lowest_error_is_best(cli):
+    page = (ROOT / "docs/extending.md").read_text()
+    for name, content in re.findall(r"^`(mine/\S+)`\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    (command,) = re.findall(r"```sh\nnoiseknob (.*?)\n```", page)
+    result = cli(*shlex.split(command), "paths.out=out")
+    result.folder = Path("out")
+    assert result.status == 0 and "W&B failed" not in result.err
+    errors = dict(zip(result.column("schedule.lam"), result.column("abs_rel"), strict=True))
+    (best,) = [line.split()[0] for line in result.out.splitlines() if "* best" in line]
+    assert float(best) == min(errors, key=errors.get) != max(errors, key=errors.get)
+
+
+def test_every_config_key_and_choice_is_in_the_reference():
+    page = (ROOT / "docs/config.md").read_text()
+    main = yaml.safe_load((ROOT / "configs/config.yaml").read_text())
+    words = [key for group in ("sampler", "runtime", "paths") for key in main[group]]
+    for path in ROOT.glob("configs/*/*.yaml"):
+        words += [path.stem, *(yaml.safe_load(path.read_text()).keys() - {"defaults", "_target_"})]
+    assert [word for word in words if not re.search(rf"`([\w.]+[.=])?{word}`", page)] == []
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
