@@ -50,13 +50,16 @@ def list_files(folder: Path) -> dict[str, Path]:
     def stray(name: str) -> bool:
         return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
 
+    def loops(path: Path) -> bool:
+        return path.is_symlink() and any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
+
     def fail(error: OSError) -> None:
         raise error
 
     found = {}
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if not stray(name)]
         base = Path(parent)
+        folders[:] = [name for name in folders if not stray(name) and not loops(base / name)]
         prefix = "".join(f"{part}/" for part in base.relative_to(folder).parts)
         found.update({prefix + name: base / name for name in names if not stray(name)})
     return found

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from noiseknob.errors import UserError, one_line
-from noiseknob.files import digest, digest_path
+from noiseknob.files import digest, digest_path, read_json
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,10 @@ class HubFiles:
     required: tuple[str, ...]  # Globs that a whole copy matches.
 
     def lacking(self, folder: Path) -> str | None:
-        return next((pattern for pattern in self.required if not any(folder.glob(pattern))), None)
+        """A file that a download which was cut off has not brought."""
+        index = folder / "model.safetensors.index.json"
+        shards = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else []
+        return next((pattern for pattern in (*self.required, *shards) if not any(folder.glob(pattern))), None)
 
     def fetch(self, name: str) -> Path:
         from huggingface_hub import snapshot_download

@@ -70,6 +70,7 @@ COCO_FORMS = {
     "stray files": strays,
 }
 FOLDER_FORMS = {
+    "a link to the folder above": lambda root: (root / "images/all").symlink_to(root),
     "RGBA photos": lambda root: resave(root / "images", lambda image: image.convert("RGBA")),
     "RGB labels": lambda root: resave(root / "labels", lambda image: id_colours(np.asarray(image, np.uint32) * 999)),
     "RGBA labels": lambda root: resave(root / "labels", lambda image: image.convert("RGBA")),

@@ -103,6 +103,14 @@ def test_the_key_reaches_the_judge_and_nothing_else(run, sd, prompts, judge, mon
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+def test_a_judge_that_lacks_a_shard_is_refused(run, sd, prompts, tmp_path):
+    (tmp_path / "judge").mkdir()
+    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+    for name in ("config.json", "model-1.safetensors", "model.safetensors.index.json"):
+        (tmp_path / "judge" / name).write_text(json.dumps(index))
+    run(*sd, *prompts, "evaluator=xiqe", "evaluator.judge=judge", ok=False).refused("lacks model-2.safetensors")
+
+
 def test_remote_vqascore_reads_logprobs(run, sd, prompts, judge):
     top = [
         {"token": token, "logprob": math.log(p)} for token, p in (("Yes", 0.5), (" yes", 0.1), ("No", 0.2), ("I", 0.2))

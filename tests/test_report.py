@@ -61,6 +61,13 @@ def test_sweeps_merge_and_take_another_baseline(run, cli, tmp_path, no_page):
     assert "no point has lam=7" in cli("report", first.folder, "--baseline", "schedule.lam=7").err
 
 
+def test_a_damaged_gallery_is_named_after_the_table(run, cli):
+    result = run()
+    (result.folder / "gallery.zip").write_bytes(b"PK")
+    report = cli("report", result.folder)
+    assert report.status == 2 and "gallery.zip is missing or damaged" in report.err and "Measured" in report.out
+
+
 def test_missing_and_damaged_points_are_named(run, cli, tmp_path, no_page):
     result = run("-m", "schedule.lam=1,1.3")
     shutil.rmtree(result.point(1))

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import COMMAND, PLUGINS, QUICK, ROOT
+from conftest import COMMAND, PLUGINS, QUICK, ROOT, stored_keys
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -77,6 +77,11 @@ def test_bad_input_gets_one_line_before_any_work(run, overrides, words):
     result = run(*overrides.split(), ok=False)
     result.refused(*words)
     assert not result.folder.exists()
+
+
+def test_a_comma_in_a_path_is_no_sweep(run, tmp_path, no_page):
+    (tmp_path / "a,b").mkdir()
+    assert run("-m", "paths.cache=a,b").work("sampled") == len(stored_keys(tmp_path / "a,b", "samples")) == 6
 
 
 def test_non_finite_latents_stop_the_point_and_are_not_stored(run, tmp_path):

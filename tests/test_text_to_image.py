@@ -102,6 +102,7 @@ EXPECTED = {'A "café", at night': "Places", "Two cats": "Counting"}
             "a.csv",
             'sep=;\nMy list\n\ncategory;PROMPT ;\nPlaces;"A ""café"",\nat night";\nCounting;Two cats;\n'.encode(),
         ),
+        ("a.csv", 'Prompts,,\n,Prompts,Category\n0,"A ""café"", at night",Places\n1,Two cats,Counting\n'.encode()),
         ("a.tsv", 'prompt\tcategory\rA "café", at night\tPlaces\rTwo cats\tCounting\r'.encode("utf-16")),
         ("a.jsonl", "\r\n\r\n".join(json.dumps({"Prompt": p, "category": c}) for p, c in EXPECTED.items()).encode()),
         ("a.txt", ' A "cafe\u0301", at night\r\n\r\nTwo cats\r\n'.encode("utf-8-sig")),
@@ -115,7 +116,7 @@ def test_prompt_files_as_people_save_them(tmp_path, name, content):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.csv", b"a cat,Animals\n", ["headed Prompts"]),
+        ("a.csv", b"a cat,Animals\na sign,Text\na dog,Animals\n", ["headed Prompts"]),
         ("a.csv", b"Prompts,Category\na cat, sitting,Animals\n", ["line 2", "quotes"]),
         ("a.csv", b'Prompts\n"a cat\na dog\n', ["quotes"]),
         ("a.txt", b"a cat\ncaf\xe9\n", ["line 2", "UTF-8"]),

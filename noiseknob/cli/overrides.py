@@ -1,5 +1,6 @@
 """Reads Hydra's override grammar, and multiplies sweeps out into points."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -17,12 +18,13 @@ _ONE_PER_SWEEP = ("experiment", "logger", "paths", "hydra")
 
 
 def _parse(parser: Any, text: str) -> Any:
-    try:
-        return parser.parse_overrides([text])[0]
-    except HydraException:
-        key, equals, value = text.partition("=")
+    key, equals, value = text.partition("=")
+    one_path = "," in value and os.path.exists(value)  # noqa: PTH110 (Path raises on long text)
+    if not one_path:
+        with contextlib.suppress(HydraException):
+            return parser.parse_overrides([text])[0]
     # The grammar wants quotes around paths with brackets or non-ASCII letters, which the shell has already taken off.
-    values = [value] if os.path.exists(value) else value.split(",")  # noqa: PTH110 (Path raises on long text)
+    values = [value] if one_path else value.split(",")
     quoted = ",".join(QuotedString(part, Quote.single).with_quotes() for part in values)
     try:
         return parser.parse_overrides([key + equals + quoted * len(equals)])[0]

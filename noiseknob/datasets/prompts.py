@@ -13,7 +13,7 @@ from noiseknob.files import read_text
 
 MAX_PROMPT_LENGTH = 10_000
 MAX_IMAGES_PER_PROMPT = 1000
-_PROMPT_COLUMNS = ("prompts", "prompt", "text", "caption")
+_PROMPT_COLUMNS = ("prompts", "prompt", "caption", "text")
 _HEADER_ROWS = 20  # How far down a table its header may stand.
 
 Entry = tuple[int, str, str]  # Line, prompt, category.
@@ -40,17 +40,20 @@ def _json_lines(path: Path, text: str) -> Iterator[Entry]:
 
 
 def _table(path: Path, text: str) -> Iterator[Entry]:
-    """The delimiter is the one under which some row names a prompt column."""
-    lines = list(io.StringIO(text, newline=None))
-    for start, line in enumerate(lines[:_HEADER_ROWS]):
+    """The header is the first row that names a prompt column, unless that is a title above a wider one."""
+    lines, headers = list(io.StringIO(text, newline=None)), []
+    for start, line in enumerate(lines[:_HEADER_ROWS], start=1):
         for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
             cells = next(csv.reader([line[:MAX_PROMPT_LENGTH]], delimiter=delimiter, skipinitialspace=True), [])
             header = [cell.strip().lower() for cell in cells]
-            column = next((name for name in _PROMPT_COLUMNS if name in header), None)
-            if column:
-                yield from _rows(path, lines, start + 1, delimiter, header, column)
-                return
-    raise UserError(f"{path} has no column headed Prompts; add that header, or save one prompt on each line as .txt")
+            names = _PROMPT_COLUMNS if start == 1 else _PROMPT_COLUMNS[:-1]  # Further down, "Text" is a category.
+            if column := next((name for name in names if name in header), None):
+                headers.append((start, delimiter, header, column))
+    if not headers:
+        raise UserError(
+            f"{path} has no column headed Prompts; add that header, or save one prompt on each line as .txt"
+        )
+    yield from _rows(path, lines, *max(headers, key=lambda found: sum(map(bool, found[2])) > 1))
 
 
 def _rows(path: Path, lines: list[str], start: int, delimiter: str, header: list[str], column: str) -> Iterator[Entry]:

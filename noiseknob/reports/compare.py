@@ -99,7 +99,8 @@ def _flat(point: Frozen) -> Iterator[str]:
 
 def _keys(sweeps: Sequence[Sweep]) -> list[str]:
     """The swept keys, and whatever else tells merged sweeps apart."""
-    keys, points = [key for sweep in sweeps for key in sweep.swept], [sweep.points[0] for sweep in sweeps]
+    keys = [key for sweep in sweeps for key in sweep.swept]
+    points = [point for sweep in sweeps for point in sweep.points]
     for key in dict.fromkeys(key for point in points for key in [*point.choices, *_flat(point)]):
         group = key.partition(".")[0]
         alike = [points] if key == group else grouped(points, lambda point: point.choices.get(group))  # noqa: B023
@@ -194,15 +195,10 @@ class Comparison:
         if top.baseline and top.baseline is not top:
             against, gaps = "the baseline", [top.deltas.get(metric.name)]
         else:
-            others = [
-                row
-                for row in family
-                if row is not top and not (top.baseline and row.point.is_baseline and top.point.is_baseline)
-            ]
-            against, gaps = (
-                "the closest other point",
-                [top.differences(row, [metric]).get(metric.name) for row in others],
-            )
+            # Points with every knob at rest are the same samples, whatever their other schedule keys.
+            twins = [row for row in family if top.baseline and top.point.is_baseline and row.point.is_baseline]
+            gaps = [top.differences(row, [metric]).get(metric.name) for row in family if row not in (top, *twins)]
+            against = "the closest other point"
         known = [gap for gap in gaps if gap]
         if not known or len(known) < len(gaps):
             return None

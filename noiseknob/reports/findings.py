@@ -68,11 +68,10 @@ def _verify(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
         verdict = "they DIFFER beyond chance" if gap.excludes_zero() else "no difference beyond chance"
         precision = rests["half"].results[0].facts["precision"]
         yield f"Check: {metric.name} in {precision} less float32 is {gap.text(metric.digits)}: {verdict}."
-    published = usual.point.published.get(metric.name)
+    table, published = sweep.experiment["verify"], usual.point.published.get(metric.name)
     for row in comparison.rows:
         if not row.point.is_baseline and metric.name in row.deltas:
-            claim = row.point.published.get(metric.name)
-            paper = " (the published gain is +0.8)" if claim else ""
+            paper = f" (the published gain is {table['gain']:+})" if metric.name in row.point.published else ""
             reading = describe({key: row.point.setting(key) for key in ("schedule.lam", "schedule.apply")})
             yield f"Check: {reading} changes {metric.name} by {row.deltas[metric.name].text(metric.digits)}{paper}."
     if published is not None:
@@ -83,10 +82,13 @@ def _verify(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
             f"Check: the published {published} {verdict} the sampling error of lam 1, {own.value:.1f} "
             f"[{own.low:.1f}, {own.high:.1f}]. docs/verify.md says what to look at if it does not."
         )
-    if timing := usual.results[0].facts["timing"]:
-        size, unit = sweep.experiment["verify"], "CPU" if timing["device"] == "cpu" else "GPU"
-        hours = timing["seconds_per_item"] * size["points"] * size["items"] / 3600
+    facts = [row.results[0].facts for row in comparison.rows]
+    precision = usual.results[0].facts["precision"]
+    if timings := [fact["timing"] for fact in facts if fact["timing"] and fact["precision"] == precision]:
+        timing = min(timings, key=lambda timing: timing["seconds_per_item"])  # The first point includes warming up.
+        unit = "CPU" if timing["device"] == "cpu" else "GPU"
+        hours = timing["seconds_per_item"] * table["points"] * table["items"] / 3600
         yield (
-            f"Check: the full table ({size['points']} points of {size['items']:,} items) will take about {hours:.2f} "
+            f"Check: the full table ({table['points']} points of {table['items']:,} items) will take about {hours:.2f} "
             f"{unit}-hours of sampling on {timing['device']}, at {timing['seconds_per_item']:.3g} s for an item."
         )

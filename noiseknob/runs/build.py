@@ -114,8 +114,10 @@ def argument_identity(value: Any) -> Any:
         return {key: code_identity(value) if key == TARGET else argument_identity(item) for key, item in value.items()}
     if isinstance(value, list):
         return [argument_identity(item) for item in value]
-    path = Path(value).expanduser() if isinstance(value, str) and 0 < len(value) < 4096 else None
-    return digest_path(path) if path and os.path.exists(path) else value  # noqa: PTH110 (Path raises on long text)
+    if isinstance(value, str) and value.strip("./~"):  # A bare "/" or "." is a separator, not a folder to hash.
+        path = os.path.expanduser(value)  # noqa: PTH111 (Path raises on an unknown user, and on long text)
+        return digest_path(Path(path)) if os.path.exists(path) else value  # noqa: PTH110
+    return value
 
 
 class Parts:

@@ -16,7 +16,7 @@ from noiseknob.files import atomic, digest
 from noiseknob.runs.build import Parts
 from noiseknob.runs.codec import pack, unpack
 from noiseknob.runs.point import Point, split_dataset
-from noiseknob.runs.results import Result, results_of
+from noiseknob.runs.results import Result, reading, results_of
 from noiseknob.runs.sweep import Frozen, Sweep
 
 MAX_PHOTOS = 48
@@ -82,7 +82,7 @@ def save_gallery(sweep: Sweep, parts: Parts) -> None:
 def load_gallery(sweep: Sweep) -> list[Photo]:
     if not (sweep.folder / _FILE).exists():
         return []
-    with zipfile.ZipFile(sweep.folder / _FILE) as archive:
+    with reading(sweep.folder / _FILE) as path, zipfile.ZipFile(path) as archive:
         return [
             Photo(
                 picture=np.asarray(Image.open(archive.open(f"{number}.jpg"), formats=["JPEG"])),

@@ -20,6 +20,7 @@ from noiseknob.runs.point import Point
 from noiseknob.runs.preflight import Preflight
 from noiseknob.runs.results import Result
 from noiseknob.runs.runner import Runner
+from noiseknob.runs.runtime import torch_is_cpu_only
 from noiseknob.runs.store import Shelf
 from noiseknob.runs.sweep import Frozen, Sweep, make_importable
 
@@ -55,6 +56,8 @@ class Launcher:
         ]
         if not missing:
             return
+        if self.parameters.get("gpus_per_node") and torch_is_cpu_only():
+            print("warning: this torch is a CPU build, and will leave the jobs' GPUs idle", file=sys.stderr)
         timeouts = {f"{self.cluster}_max_num_timeout": self.max_num_timeout}
         executor = submitit.AutoExecutor(folder=self.logs, cluster=self.cluster, **timeouts)
         executor.update_parameters(**self.parameters)

@@ -6,6 +6,7 @@ import math
 import platform
 import subprocess
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -104,6 +105,17 @@ class Scores:
         return [group or id_ for group, id_ in zip(self.described["group"], self.ids, strict=True)]
 
 
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Turns damage to a file of a sweep's folder into a message."""
+    try:
+        yield path
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(
+            f"{path} is missing or damaged; run the sweep's command again to remake it from the store"
+        ) from error
+
+
 class Result:
     """What is on disk of one point."""
 
@@ -119,21 +131,12 @@ class Result:
         path = self.folder / "error.txt"
         return path.read_text("utf-8").partition("\n")[0] if path.exists() else None
 
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[Path]:
-        try:
-            yield self.folder / name
-        except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
-            raise UserError(
-                f"{self.folder / name} is missing or damaged; run the sweep's command again to remake it from the store"
-            ) from error
-
     @cached_property
     def scores(self) -> Scores:
         count = self.point.items
         needed = [*(column for metric in self.point.metrics for column in metric.columns())]
         scores = Scores({key: [] for key in _DESCRIPTION}, {column: np.full(count, np.nan) for column in needed})
-        with self._reading("scores.jsonl") as path, path.open("rb") as lines:
+        with reading(self.folder / "scores.jsonl") as path, path.open("rb") as lines:
             for number, line in zip(range(count), lines, strict=True):
                 row = json.loads(line)
                 for key, values in scores.described.items():
@@ -147,17 +150,17 @@ class Result:
 
     def details(self, rows: Iterable[int]) -> dict[int, Any]:
         wanted = set(rows)
-        with self._reading("details.jsonl") as path, path.open("rb") as lines:
+        with reading(self.folder / "details.jsonl") as path, path.open("rb") as lines:
             return {number: json.loads(line) for number, line in enumerate(lines) if number in wanted}
 
     def predictions(self, rows: Iterable[int]) -> Iterator[NDArray[Any] | None]:
         """None for a blanked image."""
         files = [self.scores.described["file"][row] for row in rows]
         if self.point.gives == "picture":
-            with self._reading("images"):
+            with reading(self.folder / "images"):
                 yield from (unpack((self.folder / "images" / Path(f).name).read_bytes()) if f else None for f in files)
         else:
-            with self._reading("predictions.zip") as path, zipfile.ZipFile(path) as archive:
+            with reading(self.folder / "predictions.zip") as path, zipfile.ZipFile(path) as archive:
                 yield from (unpack(archive.read(file)) if file else None for file in files)
 
 

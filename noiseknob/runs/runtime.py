@@ -27,8 +27,12 @@ class Crew:
         return self.devices[0].partition(":")[0]
 
 
+def torch_is_cpu_only() -> bool:
+    return version("torch").endswith("+cpu") or sys.platform == "darwin"
+
+
 def _gpus() -> int:
-    if version("torch").endswith("+cpu") or sys.platform == "darwin":  # Spares a stored sweep the import.
+    if torch_is_cpu_only():  # Spares a stored sweep the import.
         return 0
     import torch
 
