@@ -11,12 +11,14 @@ import numpy as np
 from noiseknob.errors import UserError
 from noiseknob.runs.results import Result, results_of
 from noiseknob.runs.sweep import Frozen, Sweep
+from noiseknob.schedules.knobs import Schedule
 from noiseknob.stats.bootstrap import Interval, metric_difference
 from noiseknob.stats.metrics import Floats, Metric
 
 T = TypeVar("T")
 SEED = "sampler.seed"
 MIN_UNITS = 10  # On fewer items a bootstrap interval is too often wrong to name a winner by.
+_RESTING = {f"schedule.{key}": value for key, value in vars(Schedule()).items() if key != "lam"}
 
 
 def grouped(values: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
@@ -52,6 +54,10 @@ class Row:
     def without(self, *keys: str) -> dict[str, Any]:
         """The labels but for these keys and the keys under them."""
         return {k: v for k, v in self.labels.items() if k not in keys and k.partition(".")[0] not in keys}
+
+    def name(self, *without: str) -> str:
+        """A short name for legends: it leaves out the rival knobs and options of `lam` that are at rest."""
+        return describe({k: v for k, v in self.without("seeds", *without).items() if _RESTING.get(k, ...) != v})
 
     def _chosen(self, result: Result) -> Any:
         return slice(None) if self.category is None else np.array(result.scores.described["category"]) == self.category

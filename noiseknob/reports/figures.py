@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from noiseknob.reports.compare import Comparison, describe, grouped
+from noiseknob.reports.compare import Comparison, grouped
 from noiseknob.reports.examples import anchors, painted, photo_views, prompt_views, seen_by
 from noiseknob.reports.plots import STYLE
 from noiseknob.schedules.knobs import Schedule
@@ -68,7 +68,7 @@ def masks_by_haze(comparison: Comparison) -> Figure | None:
         for line in lines:
             maps = [next((views[row].prediction for row in line if row in column), None) for column in columns]
             cells.append(["" if ids is None else painted(ids, anchors(ids, photo.truth)) for ids in maps])
-        names = [describe(line[0].without("dataset.haze", "dataset", "seeds")) for line in lines]
+        names = [line[0].name("dataset.haze", "dataset") for line in lines]
         return grid(
             cells, [photo.id, *names], [f"haze={column[0].point.setting('dataset.haze')}" for column in columns]
         )
@@ -88,4 +88,4 @@ def prompt_grid(comparison: Comparison) -> Figure | None:
         ]
         for _, views in prompts
     ]
-    return grid(cells, [prompt for prompt, _ in prompts], [describe(row.without("seeds")) for row in rows])
+    return grid(cells, [prompt for prompt, _ in prompts], [row.name() for row in rows])

@@ -92,7 +92,7 @@ def _prompts(comparison: Comparison) -> list[dict[str, Any]]:
             "text": prompt,
             "cells": [
                 {
-                    "label": describe(row.without("seeds")),
+                    "label": row.name(),
                     "picture": None if view.prediction is None else _jpeg(view.prediction),
                     "scores": _scores(row, view),
                     "judge": row.point.judge,

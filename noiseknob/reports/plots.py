@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from noiseknob.evaluators.panoptic import KINDS, SIZES
-from noiseknob.reports.compare import Comparison, Row, describe, grouped
+from noiseknob.reports.compare import Comparison, Row, grouped
 from noiseknob.reports.findings import controls_of
 from noiseknob.reports.series import Series, series_of
 from noiseknob.schedules.knobs import Schedule
@@ -115,16 +115,15 @@ def _errors(rows: Sequence[Row], parts: Sequence[str]) -> Figure:
     width = 0.8 / len(rows)
     for number, row in enumerate(rows):
         wrong, right = (np.array([row.total(f"{c or count}_{part}") for part, count, _ in kinds]) for c in ("", "tp"))
-        label = describe(row.without("seeds"))
         axes.bar(
             np.arange(len(kinds)) + (number + 0.5) * width - 0.4,
             100 * wrong / np.maximum(wrong + right, 1),
             width,
-            label=label,
+            label=row.name(),
         )
     axes.set_xticks(range(len(kinds)), [f"{part}\n{word}" for part, _, word in kinds], size=8)
     axes.grid(False, axis="x")
-    axes.margins(y=0.25)
+    axes.margins(y=0.1 * len(rows))  # Room for the legend.
     return _finish(axes)
 
 
@@ -136,6 +135,8 @@ def _schedules(rows: Sequence[Row], as_snr: bool) -> Figure:
     for schedule in dict.fromkeys([*map(Schedule, TABLES), *powered[:1], *powered[-1:]]):
         a = schedule.powered()
         label = schedule.name + (f", lam={schedule.lam}" if schedule.lam != 1 else "")
+        if schedule.t_min > 0 or schedule.t_max < len(a) - 1:
+            label += f" on {schedule.t_min} to {schedule.t_max}"
         axes.plot(np.log10(a / (1 - a)) if as_snr else a, "-" if schedule.lam == 1 else "--", label=label)
     if as_snr:
         axes.set_ylim(bottom=-5)

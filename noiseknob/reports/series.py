@@ -2,23 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from noiseknob.reports.compare import Row, describe, grouped
-from noiseknob.schedules.knobs import KNOBS, LAM_OPTIONS, Schedule
-
-_RESTING = {f"schedule.{key}": value for key, value in vars(Schedule()).items()}
+from noiseknob.reports.compare import Row, grouped
+from noiseknob.schedules.knobs import KNOBS, LAM_OPTIONS
 
 
 @dataclass
 class Series:
     knob: str
-    fixed: dict[str, Any]  # What tells it from other curves.
+    fixed: str  # What tells it from other curves.
     rows: list[Row]
 
     @property
     def name(self) -> str:
-        return f"{self.knob}, {describe(self.fixed)}" if self.fixed else self.knob
+        return f"{self.knob}, {self.fixed}" if self.fixed else self.knob
 
     def x(self, row: Row) -> float:
         return float(row.point.setting(f"schedule.{self.knob}"))
@@ -29,8 +26,8 @@ def series_of(rows: Sequence[Row]) -> list[Series]:
     options = [f"schedule.{option}" for option in LAM_OPTIONS]
 
     def curve(knob: str, members: list[Row]) -> Series:
-        fixed = members[0].without(f"schedule.{knob}", "seeds")
-        series = Series(knob, {key: value for key, value in fixed.items() if _RESTING.get(key, ...) != value}, members)
+        resting_lam = ["schedule.lam"] * (members[0].point.setting("schedule.lam") == 1)
+        series = Series(knob, members[0].name(f"schedule.{knob}", *resting_lam), members)
         series.rows.sort(key=series.x)
         return series
 
