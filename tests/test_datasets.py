@@ -66,6 +66,9 @@ COCO_FORMS = {
     "byte-order mark": lambda root: (root / JSON).write_text((root / JSON).read_text(), "utf-8-sig"),
     "RGBA labels": lambda root: resave(root / PNGS, lambda image: image.convert("RGBA")),
     "palette labels": lambda root: resave(root / PNGS, palette),
+    "transparent void": lambda root: [
+        Image.open(png).save(png, transparency=(0, 0, 0)) for png in (root / PNGS).iterdir()
+    ],
     "upper-case extensions": lambda root: [upper_case(root / name) for name in ("val2017", PNGS)],
     "stray files": strays,
 }

@@ -96,6 +96,17 @@ def test_two_prediction_sets_get_a_paired_difference(cli, tmp_path, flags):
     assert f"{better['delta_pq']:+.2f} [" in cli("pq", "gt.json", "a.json", "gt.json", *flags).out
 
 
+def test_a_set_large_enough_for_several_processes_gives_the_same_scores_and_errors(cli, tmp_path):
+    random_sets(tmp_path, 0)
+    small = json.loads(cli("pq", "gt.json", "a.json", "--json").out)
+    for name in ("gt.json", "a.json"):
+        edit(tmp_path / name, lambda a: a.extend([one | {"image_id": 30 + n} for n, one in enumerate(a * 19)]))
+    large = json.loads(cli("pq", "gt.json", "a.json", "--json").out)
+    assert (large["items"], large["tp"], large["pq"]) == (600, 20 * small["tp"], pytest.approx(small["pq"]))
+    (png := tmp_path / "a/7.png").write_bytes(png.read_bytes()[:-30])
+    cli("pq", "gt.json", "a.json").refused("7.png", "cut off")
+
+
 def test_runs_longer_than_16_bits_are_counted_whole():
     first, second = np.full((400, 500), 2**24 - 1, np.uint32), np.zeros((400, 500), np.uint8)
     second[-1, -1] = 255

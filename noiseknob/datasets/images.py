@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import imagecodecs
+import kornia_rs
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
@@ -59,18 +59,16 @@ def colour_ids(image: Image.Image) -> IdMap:
 
 def read_ids(path: Path) -> IdMap:
     with opened(path) as image:
-        if (
-            image.format != "PNG"
-            or image.tile[0].args != "RGB"
-            or image.has_transparency_data
-            or image.info.get("interlace")
-        ):
+        if image.format != "PNG" or image.tile[0].args != "RGB":
             return colour_ids(image)
-        # COCO's own form. libpng takes two thirds of Pillow's time, and each id is then the first 3 of 4 bytes.
-        rows, cols = image.height, image.width
-        buffer = np.empty(3 * rows * cols + 1, np.uint8)
-        imagecodecs.png_decode(path.read_bytes(), out=buffer[:-1].reshape(rows, cols, 3))
-        return np.ndarray((rows, cols), "<u4", buffer, strides=(3 * cols, 3)) & np.uint32(0xFFFFFF)
+        # COCO's own form, on which kornia takes a third of Pillow's time. Each id is then the first 3 of 4 bytes.
+        rows, cols, content = image.height, image.width, path.read_bytes()
+        try:
+            colours = kornia_rs.io.decode_image_png_u8(content, (rows, cols), "rgb")
+        except Exception as error:  # It raises nothing narrower.
+            raise ValueError(error) from error
+        packed = np.append(colours, np.uint8(0))
+        return np.ndarray((rows, cols), "<u4", packed, strides=(3 * cols, 3)) & np.uint32(0xFFFFFF)
 
 
 def id_colours(ids: IdMap) -> Image.Image:

@@ -1,13 +1,12 @@
 """Panoptic quality of prediction files in COCO's format, class-aware or class-agnostic."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import joblib
 import numpy as np
 
 from noiseknob.datasets.annotations import Annotation, panoptic_annotations, thing_flags
@@ -20,7 +19,7 @@ from noiseknob.stats.bootstrap import paired_bootstrap
 from noiseknob.stats.metrics import Floats, Metric
 
 COLUMNS = (*COUNTS, "iou_sum")
-_MAX_THREADS = 16
+_IMAGES_PER_PROCESS = 250  # Fewer do not repay its start.
 Tally = dict[str, list[float]]  # COLUMNS by category.
 
 
@@ -29,7 +28,7 @@ def _read(path: Path) -> tuple[dict[str, Annotation], dict[str, bool | None]]:
     pngs = path.with_suffix("")
     if not pngs.is_dir() and (detectron2 := path.absolute().parent.parent / path.stem).is_dir():
         pngs = detectron2
-    return panoptic_annotations(path, document, pngs), thing_flags(document)
+    return panoptic_annotations(path, document, pngs.absolute()), thing_flags(document)
 
 
 def _tally(annotation: Annotation, truth: Panoptic, predicted: Annotation, class_agnostic: bool) -> Tally:
@@ -52,7 +51,12 @@ def _tally(annotation: Annotation, truth: Panoptic, predicted: Annotation, class
     ):
         for id_, amount in amounts:
             tally["1" if class_agnostic else segments[id_].category][column] += amount
-    return tally
+    return dict(tally)
+
+
+def _score_image(annotation: Annotation, predictions: Sequence[Annotation], class_agnostic: bool) -> list[Tally]:
+    truth = annotation.load()
+    return [_tally(annotation, truth, predicted, class_agnostic) for predicted in predictions]
 
 
 def _value(metric: Metric, sums: Floats) -> Floats:
@@ -83,17 +87,14 @@ def score_files(truth_path: Path, prediction_paths: Sequence[Path], class_agnost
         if not class_agnostic and (unknown := used - things.keys()):
             raise UserError(f"{path} uses category {min(unknown)}, which {truth_path} lacks; try --class-agnostic")
 
-    def score_image(id_: str) -> list[Tally]:
-        truth = truths[id_].load()
-        return [_tally(truths[id_], truth, annotations[id_], class_agnostic) for annotations in sets]
-
     categories = {name: index for index, name in enumerate(["1"] if class_agnostic else things)}
     counts = np.zeros((len(sets), len(truths), len(categories), len(COLUMNS)))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:  # PNG decoding frees the interpreter.
-        for image, tallies in enumerate(pool.map(score_image, sorted(truths))):
-            for number, tally in enumerate(tallies):
-                for category, row in tally.items():
-                    counts[number, image, categories[category]] = row
+    processes = min(joblib.cpu_count(), len(truths) // _IMAGES_PER_PROCESS) or 1
+    calls = (joblib.delayed(_score_image)(truths[i], [one[i] for one in sets], class_agnostic) for i in sorted(truths))
+    for image, tallies in enumerate(joblib.Parallel(processes)(calls)):
+        for number, tally in enumerate(tallies):
+            for category, row in tally.items():
+                counts[number, image, categories[category]] = row
 
     for number, path in enumerate(prediction_paths):
         sums = counts[number].sum(0)
