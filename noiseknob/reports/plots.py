@@ -1,6 +1,7 @@
 """The plots of a comparison, for the HTML report and as PDF."""
 
 import io
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ STYLE: Any = {
     "pdf.fonttype": 42,
 }
 Plot = tuple[str, str, Figure]  # File name, caption, figure.
-_MAX_LEGEND = 12
+_MAX_LEGEND, _MAX_LEGEND_INSIDE = 12, 5
 _BANDS = "Bands: 95% intervals of the difference from the baseline."
 
 
@@ -57,9 +58,17 @@ def _axes(x: str, y: str) -> Any:
 
 
 def _finish(axes: Any) -> Figure:
-    handles, labels = axes.get_legend_handles_labels()
-    if labels:
-        axes.legend(handles[:_MAX_LEGEND], labels[:_MAX_LEGEND])
+    """A long legend would hide points, so it goes under the axes."""
+    handles, labels = (some[:_MAX_LEGEND] for some in axes.get_legend_handles_labels())
+    if len(labels) > _MAX_LEGEND_INSIDE:
+        columns = 2 if max(map(len, labels)) <= 30 else 1
+        (width, height), box = axes.figure.get_size_inches(), axes.get_position()
+        taller = height + 0.16 * math.ceil(len(labels) / columns) + 0.1
+        axes.figure.set_size_inches(width, taller)
+        axes.set_position((box.x0, 1 - (1 - box.y0) * height / taller, box.width, box.height * height / taller))
+        axes.figure.legend(handles, labels, loc="lower center", ncols=columns)
+    elif labels:
+        axes.legend(handles, labels)
     return axes.figure
 
 
