@@ -113,7 +113,7 @@ def test_a_reused_folder_keeps_the_earlier_table(run, tmp_path):
     [("table1", 8), ("table3", 24), ("table5", 4), ("table6", 2), ("table7", 2), ("verify", 5), ("rivals", 21)],
 )
 def test_experiments_run_on_mini_without_published_figures(run, name, points):
-    result = run(f"experiment={name}", "model=mini", "dataset=scenes", "dataset.limit=2", "sampler.steps=2")
+    result = run(f"+experiment={name}", "model=mini", "dataset=scenes", "dataset.limit=2", "sampler.steps=2")
     assert result.column("items") == [2] * points
     assert "published" not in result.out and not any("published" in key for key in result.rows[0])
 

@@ -35,7 +35,8 @@ def _parse(parser: Any, text: str) -> Any:
 def read(parser: Any, texts: Iterable[str]) -> Choices:
     choices: Choices = {}
     for text in texts:
-        override = _parse(parser, text)
+        # Most Hydra projects spell it with a `+`.
+        override = _parse(parser, text[1:] if text.startswith("+experiment=") else text)
         key, written = override.key_or_group, override.get_key_element()
         if not override.is_sweep_override():
             bare = override.value() is None and override.is_delete()
