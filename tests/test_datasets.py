@@ -60,6 +60,9 @@ COCO_FORMS = {
     "detectron2": lambda root: (root / PNGS).rename(root / "panoptic_val2017"),
     "mmdet": lambda root: (root / "annotations/instances_val2017.json").write_text("{}"),
     "string ids": lambda root: edit_json(root / JSON, string_ids),
+    "float ids": lambda root: edit_json(
+        root / JSON, lambda d: [a.update(image_id=float(a["image_id"])) for a in d["annotations"]]
+    ),
     "category 0": lambda root: edit_json(root / JSON, category_0),
     "any order": lambda root: edit_json(root / JSON, lambda d: d["annotations"].reverse()),
     "wrong areas": lambda root: edit_json(root / JSON, lambda d: [s.update(area=1) for s in segments(d)]),

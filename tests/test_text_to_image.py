@@ -124,6 +124,7 @@ def test_prompt_files_as_people_save_them(tmp_path, name, content):
         ("a.txt", b"\n", ["empty"]),
         ("a.txt", b"a" * 20_000, ["limit"]),
         ("a.jsonl", b'{"title": "a cat"}', ["line 1", "prompt"]),
+        ("a.jsonl", b'{"prompt": "a cat"}\n{"prompt": " "}', ["line 2", "prompt"]),
         ("a.xlsx", b"PK", [".csv"]),
     ],
     ids=lambda value: str(value)[:20],

@@ -34,15 +34,20 @@ def unique(pairs: Iterable[tuple[K, V]], path: Path, what: str) -> dict[K, V]:
     return found
 
 
+def id_text(value: Any) -> str:
+    """7, "7" and 7.0, as pandas writes it, are one id."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def thing_flags(document: Any) -> dict[str, bool | None]:
     return {
-        str(category["id"]): bool(int(category["isthing"])) if "isthing" in category else None
+        id_text(category["id"]): bool(int(category["isthing"])) if "isthing" in category else None
         for category in document.get("categories", [])
     }
 
 
 def segment_of(entry: Any, things: dict[str, bool | None]) -> Segment:
-    category = str(entry["category_id"])
+    category = id_text(entry["category_id"])
     return Segment(category, bool(int(entry.get("iscrowd") or 0)), things.get(category))
 
 
@@ -77,7 +82,7 @@ def panoptic_annotations(path: Path, document: Any, pngs: Path) -> dict[str, Ann
 
     with coco_format(path):
         things = thing_flags(document)
-        return unique(((str(e["image_id"]), annotation(e)) for e in document["annotations"]), path, "image_id")
+        return unique(((id_text(e["image_id"]), annotation(e)) for e in document["annotations"]), path, "image_id")
 
 
 class PanopticLabels:

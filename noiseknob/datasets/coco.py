@@ -4,7 +4,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from noiseknob.datasets.annotations import PanopticLabels, coco_format, panoptic_annotations, segment_of, unique
+from noiseknob.datasets.annotations import (
+    PanopticLabels,
+    coco_format,
+    id_text,
+    panoptic_annotations,
+    segment_of,
+    unique,
+)
 from noiseknob.datasets.instances import InstanceLabels
 from noiseknob.datasets.photos import Labels, Listing, PhotoSet, first_existing, normal
 from noiseknob.errors import UserError
@@ -16,21 +23,21 @@ def json_photos(path: Path, images: Path, pngs: Path | None = None, cure: str = 
     document = read_json(path)
     labels: Labels
     with coco_format(path):
-        by_number = unique(((str(image["id"]), image) for image in document["images"]), path, "image id")
+        by_number = unique(((id_text(image["id"]), image) for image in document["images"]), path, "image id")
         by_name = unique(((normal(image["file_name"]), image) for image in by_number.values()), path, "file_name")
-        names = {str(image["id"]): name for name, image in by_name.items()}
+        names = {id_text(image["id"]): name for name, image in by_name.items()}
         entries: dict[str, list[Any]] = defaultdict(list)
         for entry in document["annotations"]:
-            if str(entry["image_id"]) not in names:
+            if id_text(entry["image_id"]) not in names:
                 raise UserError(f"{path} annotates image {entry['image_id']}, which its `images` lack; add it there")
-            entries[names[str(entry["image_id"])]].append(entry)
+            entries[names[id_text(entry["image_id"])]].append(entry)
 
         if any("segments_info" in entry for entry in document["annotations"][:1]):
             found = panoptic_annotations(path, document, pngs or path.with_suffix(""))
             labels = PanopticLabels({names[number]: annotation for number, annotation in found.items()})
             segments = {names[number]: list(annotation.segments.values()) for number, annotation in found.items()}
         else:
-            unique(((str(e["id"]), e) for e in document["annotations"] if "id" in e), path, "annotation id")
+            unique(((id_text(e["id"]), e) for e in document["annotations"] if "id" in e), path, "annotation id")
             labels = InstanceLabels(path, by_name, entries)
             segments = {name: [segment_of(entry, {}) for entry in listed] for name, listed in entries.items()}
 

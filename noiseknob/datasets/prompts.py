@@ -34,7 +34,7 @@ def _json_lines(path: Path, text: str) -> Iterator[Entry]:
             raise UserError(f"{path}, line {number}, is not JSON ({error}); write one object on each line") from error
         fields = {k.strip().lower(): v for k, v in value.items()} if isinstance(value, dict) else {"prompt": value}
         prompt, category = next((fields[k] for k in _PROMPT_COLUMNS if k in fields), None), fields.get("category")
-        if not isinstance(prompt, str):
+        if not isinstance(prompt, str) or not prompt.strip():
             raise UserError(f'{path}, line {number}, has no "prompt" string; add one')
         yield number, prompt, "" if category is None else str(category)
 
