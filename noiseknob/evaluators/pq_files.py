@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 
 from noiseknob.datasets.annotations import Annotation, panoptic_annotations, thing_flags
@@ -15,11 +14,11 @@ from noiseknob.errors import UserError
 from noiseknob.evaluators.matching import match, overlaps
 from noiseknob.evaluators.panoptic import COUNTS, KINDS, METRICS
 from noiseknob.files import read_json
+from noiseknob.parallel import on_all_cores
 from noiseknob.stats.bootstrap import paired_bootstrap
 from noiseknob.stats.metrics import Floats, Metric
 
 COLUMNS = (*COUNTS, "iou_sum")
-_IMAGES_PER_PROCESS = 250  # Fewer do not repay its start.
 Tally = dict[str, list[float]]  # COLUMNS by category.
 
 
@@ -89,9 +88,8 @@ def score_files(truth_path: Path, prediction_paths: Sequence[Path], class_agnost
 
     categories = {name: index for index, name in enumerate(["1"] if class_agnostic else things)}
     counts = np.zeros((len(sets), len(truths), len(categories), len(COLUMNS)))
-    processes = min(joblib.cpu_count(), len(truths) // _IMAGES_PER_PROCESS) or 1
-    calls = (joblib.delayed(_score_image)(truths[i], [one[i] for one in sets], class_agnostic) for i in sorted(truths))
-    for image, tallies in enumerate(joblib.Parallel(processes)(calls)):
+    calls = ((truths[id_], [annotations[id_] for annotations in sets], class_agnostic) for id_ in sorted(truths))
+    for image, tallies in enumerate(on_all_cores(_score_image, calls, len(truths))):
         for number, tally in enumerate(tallies):
             for category, row in tally.items():
                 counts[number, image, categories[category]] = row

@@ -13,6 +13,7 @@ from noiseknob.datasets.base import Panoptic, unlabelled
 from noiseknob.datasets.images import id_colours
 from noiseknob.errors import UserError
 from noiseknob.files import digest, write
+from noiseknob.parallel import on_all_cores
 from noiseknob.runs.build import TARGET, Parts, build
 from noiseknob.runs.point import split_dataset
 from noiseknob.runs.results import Result, Scores
@@ -21,27 +22,39 @@ CATEGORIES = [{"id": 1, "name": "segment", "isthing": 1}]
 _LABELLED = [f"noiseknob.datasets.{name}" for name in ("scenes.Scenes", "coco.coco", "ade20k.ade20k", "folder.folder")]
 
 
+def _write_png(path: Path, segmentation: Panoptic) -> tuple[tuple[int, ...], list[Any], list[Any]]:
+    """Returns its size, its `segments_info`, and each segment's run-length mask."""
+    png = io.BytesIO()
+    id_colours(segmentation.ids).save(png, "PNG", compress_level=3)
+    write(path, png.getvalue())
+    columns, segments, masks = np.asfortranarray(segmentation.ids), [], []
+    for number, segment in segmentation.segments.items():
+        rle = mask.encode((columns == number).view(np.uint8))
+        shape = {"category_id": 1, "area": int(mask.area(rle)), "bbox": mask.toBbox(rle).tolist()}
+        segments.append({"id": number, "iscrowd": int(segment.crowd), **shape})
+        masks.append(rle | {"counts": rle["counts"].decode()})
+    return columns.shape, segments, masks
+
+
+def _png_names(ids: Iterable[str]) -> list[str]:
+    names: dict[str, str] = {}
+    for row, id_ in enumerate(ids):
+        name = f"{PurePosixPath(id_).stem}.png"
+        while name.lower() in names:
+            name = f"{row}_{name}"
+        names[name.lower()] = name
+    return list(names.values())
+
+
 def _write_set(path: Path, scores: Scores, segmentations: Iterable[Panoptic]) -> list[dict[str, Any]]:
     """Writes a panoptic JSON and its PNGs, and returns the same segments as run-length masks."""
-    images, annotations, instances, names = [], [], [], set()
-    for row, segmentation in enumerate(segmentations):
-        id_, given = scores.ids[row], scores.described["image_id"][row]
+    images, annotations, instances, names = [], [], [], _png_names(scores.ids)
+    calls = zip((path.absolute().with_suffix("") / name for name in names), segmentations, strict=True)
+    for row, ((height, width), segments, masks) in enumerate(on_all_cores(_write_png, calls, len(names))):
+        id_, name, given = scores.ids[row], names[row], scores.described["image_id"][row]
         image_id = row + 1 if given is None else given
-        name = f"{PurePosixPath(id_).stem}.png"
-        name = f"{row}_{name}" if name.lower() in names else name
-        names.add(name.lower())
-        png = io.BytesIO()
-        id_colours(segmentation.ids).save(png, "PNG", compress_level=3)
-        write(path.with_suffix("") / name, png.getvalue())
-
-        columns, segments = np.asfortranarray(segmentation.ids), []
-        for number, segment in segmentation.segments.items():
-            rle = mask.encode((columns == number).view(np.uint8))
-            shape = {"category_id": 1, "area": int(mask.area(rle)), "bbox": mask.toBbox(rle).tolist()}
-            segments.append({"id": number, "iscrowd": int(segment.crowd), **shape})
-            encoded = rle | {"counts": rle["counts"].decode()}
-            instances.append({"image_id": image_id, "category_id": 1, "segmentation": encoded, "score": 1.0})
-        images.append({"id": image_id, "file_name": id_, "height": columns.shape[0], "width": columns.shape[1]})
+        instances += [{"image_id": image_id, "category_id": 1, "segmentation": rle, "score": 1.0} for rle in masks]
+        images.append({"id": image_id, "file_name": id_, "height": height, "width": width})
         # pycocotools wants an id and a category on every annotation; panopticapi does not mind them.
         annotations.append(
             {"id": row + 1, "category_id": 1, "image_id": image_id, "file_name": name, "segments_info": segments}

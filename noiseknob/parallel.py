@@ -1,0 +1,15 @@
+"""Shares light work on many images among the machine's cores."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import joblib
+
+T = TypeVar("T")
+_CALLS_PER_PROCESS = 250  # Fewer do not repay its start.
+
+
+def on_all_cores(function: Callable[..., T], calls: Iterable[tuple[Any, ...]], count: int) -> list[T]:
+    """Results in order. Paths must be absolute, since processes are kept for the next call."""
+    processes = min(joblib.cpu_count(), count // _CALLS_PER_PROCESS) or 1
+    return joblib.Parallel(processes, max_nbytes=None)(joblib.delayed(function)(*call) for call in calls)
