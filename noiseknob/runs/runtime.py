@@ -1,8 +1,6 @@
 """Where and how a point runs. Nothing here changes results beyond rounding."""
 
-import ctypes
 import os
-import platform
 import re
 import sys
 from dataclasses import dataclass
@@ -37,14 +35,6 @@ def _gpus() -> int:
     import torch
 
     return torch.cuda.device_count()
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and a network on a CPU then spends a fifth of its time on faults."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # From malloc.h.
-        for option, value in ((trim_threshold, 2**30), (mmap_threshold, 2**28), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _cores() -> int:

@@ -15,11 +15,11 @@ from safetensors.numpy import load, save
 from noiseknob.errors import PointError, UserError
 from noiseknob.evaluators.base import Case, Row
 from noiseknob.files import digest
+from noiseknob.memory import keep_freed_memory
 from noiseknob.runs.build import Parts
 from noiseknob.runs.codec import pack, unpack
 from noiseknob.runs.point import Point
 from noiseknob.runs.records import Done, Entry, Outcome, Records, Task
-from noiseknob.runs.runtime import keep_freed_memory
 
 if TYPE_CHECKING:
     from noiseknob.runs.engine import Engine

@@ -10,9 +10,10 @@ import torch
 
 from noiseknob.errors import NotFinite
 from noiseknob.files import home
+from noiseknob.memory import keep_freed_memory
 from noiseknob.models.ldmseg.model import BASE, LDMSeg
 from noiseknob.runs.engine import Engine
-from noiseknob.runs.runtime import Runtime, keep_freed_memory
+from noiseknob.runs.runtime import Runtime
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES
