@@ -1,6 +1,5 @@
 """Predictions in COCO's formats, for panopticapi and pycocotools."""
 
-import io
 import json
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -12,7 +11,7 @@ from pycocotools import mask
 from noiseknob.datasets.base import Panoptic, unlabelled
 from noiseknob.datasets.images import id_colours
 from noiseknob.errors import UserError
-from noiseknob.files import digest, write
+from noiseknob.files import atomic, digest, write
 from noiseknob.parallel import on_all_cores
 from noiseknob.runs.build import TARGET, Parts, build
 from noiseknob.runs.point import split_dataset
@@ -24,9 +23,8 @@ _LABELLED = [f"noiseknob.datasets.{name}" for name in ("scenes.Scenes", "coco.co
 
 def _write_png(path: Path, segmentation: Panoptic) -> tuple[tuple[int, ...], list[Any], list[Any]]:
     """Returns its size, its `segments_info`, and each segment's run-length mask."""
-    png = io.BytesIO()
-    id_colours(segmentation.ids).save(png, "PNG", compress_level=3)
-    write(path, png.getvalue())
+    with atomic(path) as file:
+        id_colours(segmentation.ids).save(file, "PNG", compress_level=3)
     columns, segments, masks = np.asfortranarray(segmentation.ids), [], []
     for number, segment in segmentation.segments.items():
         rle = mask.encode((columns == number).view(np.uint8))
