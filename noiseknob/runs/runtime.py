@@ -1,6 +1,5 @@
 """Where and how a point runs. Nothing here changes results beyond rounding."""
 
-import os
 import re
 import sys
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from importlib.metadata import version
 from typing import Literal
 
 from noiseknob.errors import UserError
+from noiseknob.machine import cores
 
 MAX_WORKERS = 256
 
@@ -37,10 +37,6 @@ def _gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @dataclass(frozen=True)
 class Runtime:
     device: str = "auto"
@@ -64,10 +60,10 @@ class Runtime:
         if self.device.startswith("cuda") and self.device not in (*gpus, *(["cuda"] if gpus else [])):
             raise UserError(f"runtime.device={self.device}, but torch sees {len(gpus)} GPUs; set runtime.device=auto")
         pool = {"auto": gpus or ["cpu"], "cuda": gpus}.get(self.device, [self.device])
-        usual = min(cpu_workers, _cores()) if pool == ["cpu"] and self.threads is None else len(pool)
+        usual = min(cpu_workers, cores()) if pool == ["cpu"] and self.threads is None else len(pool)
         devices = tuple(pool[n % len(pool)] for n in range(self.workers or usual))
         overlap = bool(gpus) if self.overlap == "auto" else self.overlap
-        return Crew(devices, self.threads or max(1, _cores() // len(devices)), 2 if overlap else 1)
+        return Crew(devices, self.threads or max(1, cores() // len(devices)), 2 if overlap else 1)
 
     def precisions(self, crew: Crew) -> list[str]:
         """In the order to try. float16 is the finer; bfloat16 has float32's range, which some schedules need."""

@@ -15,7 +15,7 @@ from safetensors.numpy import load, save
 from noiseknob.errors import PointError, UserError
 from noiseknob.evaluators.base import Case, Row
 from noiseknob.files import digest
-from noiseknob.memory import keep_freed_memory
+from noiseknob.machine import keep_freed_memory
 from noiseknob.runs.build import Parts
 from noiseknob.runs.codec import pack, unpack
 from noiseknob.runs.point import Point

@@ -10,7 +10,7 @@ import torch
 
 from noiseknob.errors import NotFinite
 from noiseknob.files import home
-from noiseknob.memory import keep_freed_memory
+from noiseknob.machine import keep_freed_memory
 from noiseknob.models.ldmseg.model import BASE, LDMSeg
 from noiseknob.runs.engine import Engine
 from noiseknob.runs.runtime import Runtime

@@ -1,7 +1,12 @@
-"""Tunes the allocator for work that makes and drops image-size arrays."""
+"""The host's cores and its allocator."""
 
 import ctypes
+import os
 import platform
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def keep_freed_memory() -> None:
