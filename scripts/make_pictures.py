@@ -13,7 +13,7 @@ import noiseknob
 from noiseknob.reports.compare import Comparison
 from noiseknob.reports.examples import anchors, painted, photo_views
 from noiseknob.reports.figures import grid
-from noiseknob.runs.sweep import Sweep
+from noiseknob.sweeps.sweep import Sweep
 
 
 def mini(folder: str) -> Figure:

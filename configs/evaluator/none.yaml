@@ -1,1 +1,1 @@
-_target_: noiseknob.evaluators.base.NoEvaluator
+_target_: noiseknob.tasks.evaluator.NoEvaluator

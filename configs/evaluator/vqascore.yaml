@@ -2,4 +2,4 @@ defaults:
   - xiqe
   - _self_
 
-_target_: noiseknob.evaluators.vqascore.VQAScore
+_target_: noiseknob.tasks.generation.vqascore.VQAScore

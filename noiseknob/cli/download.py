@@ -4,11 +4,11 @@ from argparse import Namespace
 
 from noiseknob.datasets import downloads
 from noiseknob.errors import UserError
-from noiseknob.evaluators.judges.base import WEIGHTS
 from noiseknob.files import home
 from noiseknob.models.ldmseg import model as ldmseg
 from noiseknob.models.ldmseg.checkpoint import check_checkpoint
 from noiseknob.models.sd import model as sd
+from noiseknob.tasks.generation.judges.base import WEIGHTS
 
 _LICENCES = {
     "coco": "annotations CC BY 4.0 (COCO Consortium); each photo under its Flickr owner's licence",

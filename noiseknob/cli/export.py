@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 
 from noiseknob.errors import UserError, one_line
-from noiseknob.runs.build import Parts
-from noiseknob.runs.export import export_predictions, export_truth
-from noiseknob.runs.results import results_of
-from noiseknob.runs.sweep import Sweep
+from noiseknob.execution.export import export_predictions, export_truth
+from noiseknob.plugins.build import Parts
+from noiseknob.sweeps.results import results_of
+from noiseknob.sweeps.sweep import Sweep
 
 
 def main(arguments: Namespace) -> int:

@@ -13,7 +13,7 @@ from noiseknob.reports.compare import Comparison
 from noiseknob.reports.findings import findings, unfinished
 from noiseknob.reports.tables import Table, tables, write_csv
 from noiseknob.reports.wandb_runs import publish
-from noiseknob.runs.sweep import Sweep
+from noiseknob.sweeps.sweep import Sweep
 
 
 def gather(

@@ -5,9 +5,9 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from noiseknob.evaluators.panoptic import COUNTS, KINDS, METRICS
-from noiseknob.evaluators.pq_files import score_files
 from noiseknob.stats.bootstrap import Interval
+from noiseknob.tasks.segmentation.panoptic import COUNTS, KINDS, METRICS
+from noiseknob.tasks.segmentation.pq_files import score_files
 
 
 def _with_nulls(value: Any) -> Any:

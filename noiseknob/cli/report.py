@@ -7,7 +7,7 @@ from typing import Any
 
 from noiseknob.cli.gathering import gather
 from noiseknob.errors import UserError
-from noiseknob.runs.sweep import Sweep
+from noiseknob.sweeps.sweep import Sweep
 
 
 def _baseline(texts: list[str]) -> dict[str, Any]:

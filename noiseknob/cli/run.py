@@ -7,14 +7,14 @@ from argparse import Namespace
 
 from omegaconf import OmegaConf
 
-from noiseknob.cli.composing import compose
 from noiseknob.cli.gathering import gather
+from noiseknob.config.compose import compose
 from noiseknob.errors import UserError
+from noiseknob.execution.planning import check_sweep, execute
+from noiseknob.execution.runner import Runner
 from noiseknob.reports.compare import Comparison
 from noiseknob.reports.tables import write_csv
-from noiseknob.runs.planning import check_sweep, execute
-from noiseknob.runs.runner import Runner
-from noiseknob.runs.sweep import Sweep
+from noiseknob.sweeps.sweep import Sweep
 
 _REAL_TABLE = """
 This was the embedded model. For the paper's Table 1, on a GPU:

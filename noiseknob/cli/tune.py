@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-from noiseknob.cli.composing import compose
 from noiseknob.cli.run import conclude
+from noiseknob.config.compose import compose
+from noiseknob.execution.runner import Runner
+from noiseknob.execution.tuner import tune
 from noiseknob.files import write_json
-from noiseknob.runs.runner import Runner
-from noiseknob.runs.tuner import tune
 
 
 def main(arguments: Namespace) -> int:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from noiseknob.errors import UserError
-from noiseknob.runs.results import Result, results_of
-from noiseknob.runs.sweep import Frozen, Sweep
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.stats.bootstrap import Interval, metric_difference
 from noiseknob.stats.metrics import Floats, Metric
+from noiseknob.sweeps.results import Result, results_of
+from noiseknob.sweeps.sweep import Frozen, Sweep
 
 T = TypeVar("T")
 SEED = "sampler.seed"

@@ -11,9 +11,9 @@ from PIL import Image
 
 from noiseknob.datasets.base import Picture, present
 from noiseknob.datasets.haze import add_haze
-from noiseknob.evaluators.matching import overlaps
+from noiseknob.execution.gallery import MAX_PHOTOS, Photo, load_gallery, most_changed, shrink, source_of
 from noiseknob.reports.compare import Comparison, Row
-from noiseknob.runs.gallery import MAX_PHOTOS, Photo, load_gallery, most_changed, shrink, source_of
+from noiseknob.tasks.segmentation.matching import overlaps
 
 _PICTURE_SIDE = 256
 _MAX_VIEWS = 1200  # Items times points, which bounds the report's size.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from noiseknob.reports.compare import Comparison, Row, describe
-from noiseknob.runs.sweep import Sweep
 from noiseknob.stats.bootstrap import metric_interval
+from noiseknob.sweeps.sweep import Sweep
 
 
 def findings(comparison: Comparison) -> list[str]:

@@ -11,7 +11,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from noiseknob.evaluators.panoptic import KINDS, SIZES
 from noiseknob.reports.compare import Comparison, Row, grouped
 from noiseknob.reports.findings import controls_of
 from noiseknob.reports.series import Series, series_of
@@ -19,6 +18,7 @@ from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES
 from noiseknob.stats.bootstrap import NO_INTERVAL
 from noiseknob.stats.metrics import Metric
+from noiseknob.tasks.segmentation.panoptic import KINDS, SIZES
 
 STYLE: Any = {
     "text.parse_math": False,  # Users' text stays text.

@@ -16,8 +16,8 @@ from noiseknob.reports.compare import Comparison, Row, describe
 from noiseknob.reports.examples import photo_views, prompt_views, seen_by
 from noiseknob.reports.series import series_of
 from noiseknob.reports.tables import record
-from noiseknob.runs.sweep import Sweep
 from noiseknob.schedules.knobs import KNOBS
+from noiseknob.sweeps.sweep import Sweep
 
 _EXAMPLES = 4
 _RUNS_AT_ONCE = 8  # Starting and finishing a run is mostly waiting.

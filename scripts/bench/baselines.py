@@ -18,10 +18,10 @@ from torch import Tensor
 import noiseknob
 from noiseknob.datasets.base import IdMap, unlabelled
 from noiseknob.datasets.coco import coco
-from noiseknob.evaluators.matching import overlaps
-from noiseknob.evaluators.official import official_counts
 from noiseknob.models.ldmseg.network import LATENT_SCALE, build_decoder, build_unet
 from noiseknob.models.segmenter import square_pixels
+from noiseknob.tasks.segmentation.matching import overlaps
+from noiseknob.tasks.segmentation.official import official_counts
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.float16 if DEVICE.type == "cuda" else torch.float32

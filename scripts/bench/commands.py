@@ -12,9 +12,9 @@ from PIL import Image
 from noiseknob.datasets.ade20k import ChallengeLabels
 from noiseknob.datasets.base import unlabelled
 from noiseknob.datasets.haze import add_haze
-from noiseknob.evaluators.matching import match, overlaps
 from noiseknob.reports.compare import Comparison
-from noiseknob.runs.sweep import Sweep
+from noiseknob.sweeps.sweep import Sweep
+from noiseknob.tasks.segmentation.matching import match, overlaps
 from scripts.bench import fixtures
 from scripts.bench.timing import LAMS, NOISEKNOB, Bench, median_ms, sweep
 

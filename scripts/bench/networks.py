@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from noiseknob.errors import NotFinite
+from noiseknob.execution.engine import Engine
+from noiseknob.execution.placement import Runtime
 from noiseknob.files import home
 from noiseknob.machine import keep_freed_memory
 from noiseknob.models.ldmseg.model import BASE, LDMSeg
-from noiseknob.runs.engine import Engine
-from noiseknob.runs.runtime import Runtime
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES

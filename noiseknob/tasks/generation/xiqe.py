@@ -1,0 +1,53 @@
+"""`evaluator=xiqe`: the three-turn protocol of X-IQE (Chen, Liu and Ding, arXiv:2305.10843), in our own words."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+from noiseknob.stats.metrics import Metric
+from noiseknob.tasks.evaluator import Case, Row
+from noiseknob.tasks.generation.judges.base import Judged, Verdict
+
+_ENDING = ' Keep the analysis under 100 words, then end with the line "Score: N", where N is a whole number.'
+TURNS = {  # Lowest score, highest score, question. The prompt stays hidden until fidelity has been judged.
+    "fidelity": (
+        0,
+        10,
+        "Say what this picture shows. Then look for signs that a machine made it: flawed details, an impossible "
+        "composition, odd colours, an artificial finish. Rate it from 0 to 10, where 0 is certainly generated, "
+        "5 is impossible to tell, and 10 is certainly real.",
+    ),
+    "alignment": (
+        1,
+        5,
+        'The picture was meant to show: "{prompt}". Compare it with that text, and rate the match from 1 to 5: '
+        "1 for no match, 2 for large discrepancies, 3 for several small ones, 4 for a few small ones, 5 for an "
+        "exact match.",
+    ),
+    "aesthetics": (
+        0,
+        10,
+        "Now weigh how good the picture looks: harmony of colours, brightness, saturation, composition, "
+        "perspective, light and shadow, detail, posture and impact. Give one rating for all of it from 0 to 10, "
+        "where 5 is average.",
+    ),
+}
+
+
+@dataclass
+class XIQE(Judged):
+    metrics: ClassVar = tuple(Metric(name, digits=2) for name in ("overall", *TURNS))
+
+    def fingerprint(self) -> Any:
+        return [super().fingerprint(), TURNS, _ENDING]
+
+    def score(self, case: Case) -> Row:
+        turns: list[str] = []
+        scores, reasoning = {}, {}
+        for name, (low, high, question) in TURNS.items():
+            turns.append(question.format(prompt=case.input) + _ENDING)
+            ask = partial(self.asked.rate, case.output, turns, low, high)
+            scores[name], reasoning[name] = Verdict(*case.remember([case.output, turns], ask))
+            turns.append(reasoning[name] or "(no reply)")
+        given = [score for score in scores.values() if score is not None]
+        return {**scores, "overall": sum(given) if len(given) == len(TURNS) else None, "details": reasoning}

@@ -1,0 +1,83 @@
+"""`evaluator=panoptic`: class-agnostic panoptic quality."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from noiseknob.datasets.base import Panoptic, Segment
+from noiseknob.errors import require
+from noiseknob.stats.metrics import Metric
+from noiseknob.tasks.evaluator import Case, Row
+from noiseknob.tasks.segmentation.matching import VOID, Matching, Overlaps, match, overlaps
+from noiseknob.tasks.segmentation.official import official_counts
+from noiseknob.tasks.thresholds import Thresholds
+
+SCORING_VERSION = 1
+COUNTS = ("tp", "fp", "fn")
+_SEGMENTS = {"tp": 1, "fp": 0.5, "fn": 0.5}
+METRICS = (
+    Metric("pq", True, {"iou_sum": 1}, _SEGMENTS, scale=100, digits=2),
+    Metric("sq", True, {"iou_sum": 1}, {"tp": 1}, scale=100, if_empty=0, digits=2),
+    Metric("rq", True, {"tp": 1}, _SEGMENTS, scale=100, digits=2),
+    Metric("precision", True, {"tp": 1}, {"tp": 1, "fp": 1}, scale=100, if_empty=0, digits=2),
+    Metric("recall", True, {"tp": 1}, {"tp": 1, "fn": 1}, scale=100, if_empty=0, digits=2),
+)
+# Upper bounds as shares of the image. At 640×480 they are COCO's 32² and 96² pixels.
+SIZES = {"small": 1 / 300, "medium": 0.03, "large": 1.0}
+KINDS = {True: "things", False: "stuff"}
+
+
+def _breakdown(truth: Panoptic, counts: Overlaps, matching: Matching) -> dict[str, int]:
+    """The counts by size and by kind. A false segment is of the kind that it covers most."""
+    covered = {predicted: true for (true, predicted), _ in sorted(counts.pairs.items(), key=lambda p: p[1]) if true}
+    events = [
+        *(("tp", counts.first[true], true) for true, _, _ in matching.matched),
+        *(("fn", counts.first.get(true, 0), true) for true in matching.missed),
+        *(("fp", counts.second[predicted], covered[predicted]) for predicted in matching.false),
+    ]
+    tally = Counter({f"{count}_{part}": 0 for count in COUNTS for part in (*SIZES, *KINDS.values())})
+    for count, area, true in events:
+        tally[f"{count}_{next(size for size, bound in SIZES.items() if area <= bound * truth.ids.size)}"] += 1
+        if (thing := truth.segments[true].thing) is not None:
+            tally[f"{count}_{KINDS[thing]}"] += 1
+    return tally
+
+
+@dataclass
+class PanopticQuality(Thresholds):
+    backend: Literal["builtin", "panopticapi"] = "builtin"
+
+    takes: ClassVar = "segments"
+    needs: ClassVar = frozenset({"panoptic"})
+    metrics: ClassVar = METRICS
+    counts: ClassVar = COUNTS
+
+    def check(self, fetch: bool) -> None:
+        if self.backend == "panopticapi":
+            require("panopticapi", "panopticapi", "evaluator.backend=panopticapi")
+
+    def fingerprint(self) -> Any:
+        return [SCORING_VERSION, self.backend]
+
+    def controls(self, thresholds: dict[str, float]) -> list[tuple[str, float]]:
+        """Stricter settings, which trade recall for precision without any knob."""
+        counts = (round(max(thresholds["count_th"], 8) * factor) for factor in (1.375, 2, 4))
+        stricter = [("mask_th", value) for value in (0.7, 0.8, 0.9, 0.95) if value > thresholds["mask_th"]]
+        return [*stricter, *(("count_th", count) for count in counts)]
+
+    def score(self, case: Case) -> Row:
+        truth: Panoptic = case.truth
+        if case.output.shape != truth.ids.shape:
+            raise ValueError(f"the id map of {case.id} is {case.output.shape}, its ground truth {truth.ids.shape}")
+        counts = overlaps(truth.ids, case.output)
+        prediction = Panoptic(case.output, {id_: Segment() for id_ in sorted(counts.second) if id_ != VOID})
+        matching = match(truth, prediction, counts)
+        totals = {
+            "tp": len(matching.matched),
+            "fp": len(matching.false),
+            "fn": len(matching.missed),
+            "iou_sum": sum(iou for _, _, iou in matching.matched),
+        }
+        if self.backend == "panopticapi":
+            totals = official_counts(truth, prediction, counts.first)
+        return totals | _breakdown(truth, counts, matching) | {"details": vars(matching)}

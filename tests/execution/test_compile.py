@@ -1,0 +1,47 @@
+"""The compiled path that CUDA takes, on a CPU."""
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend
+
+from noiseknob.execution.engine import Engine, attention_order
+from noiseknob.models.ldmseg.model import LDMSeg
+from noiseknob.models.sd.model import StableDiffusion
+from noiseknob.models.unet import tune_layout
+from noiseknob.sampling.plan import Sampler
+from noiseknob.schedules.knobs import Schedule
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ldmseg", "sd15"])
+def test_compiled_sampling_is_equal_and_compiles_once(name, reference, sd):
+    folder = reference / "ldmseg/tiny"
+    model = (
+        LDMSeg(folder / "ldmseg.pt", str(folder), 64)
+        if name == "ldmseg"
+        else StableDiffusion(sd[1].partition("=")[2], image_size=16)
+    )
+    engine, rng = Engine(model, "cpu", "float32", 2), np.random.default_rng(0)
+    sources = list("abcde") if name == "sd15" else rng.integers(256, size=(5, 40, 50, 3), dtype=np.uint8)
+    conditions = np.stack([engine.encode(source) for source in sources])
+
+    def sweep(compile_):
+        points = [(Schedule(), Sampler(4)), (Schedule(lam=1.3), Sampler(5, eta=0.5))]
+        return np.concatenate(
+            [x for point in points for x, _ in engine.sample(list("abcde"), conditions, *point, 2, compile_)]
+        )
+
+    eager = sweep(False)
+    tune_layout(engine.network.unet)
+    torch.compiler.reset()
+    counters.clear()
+    compiled = sweep(True)
+    assert np.abs(compiled - eager).max() <= 1e-4 * np.abs(eager).max()
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+
+
+def test_attention_follows_the_card():
+    assert attention_order((8, 0))[0] == SDPBackend.FLASH_ATTENTION
+    assert attention_order((9, 0))[0] == SDPBackend.CUDNN_ATTENTION
