@@ -33,6 +33,10 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     pq.add_argument(
         "predictions", type=Path, nargs="+", metavar="PRED.json", help="later ones are compared with the first"
     )
+    pq.add_argument("--truth-pngs", type=Path, metavar="DIR", help="the folder of the ground truth's PNGs")
+    pq.add_argument(
+        "--pngs", type=Path, action="append", metavar="DIR", help="the folder of a prediction's PNGs; once for each"
+    )
     pq.add_argument("--class-agnostic", action="store_true", help="treat all categories as one")
     pq.add_argument("--json", action="store_true", help="print one JSON object")
 
