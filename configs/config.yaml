@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - model: mini
-  - schedule: scaled_linear
+  - schedule: model
   - dataset: scenes
   - evaluator: panoptic
   - logger: wandb
@@ -13,6 +13,8 @@ sampler:
   eta: 0.0
   seed: 42
   noise: per_item
+  solver: auto
+  ensemble: 1
 
 runtime:
   device: auto

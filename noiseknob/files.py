@@ -4,11 +4,13 @@ import errno
 import hashlib
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import platformdirs
 import xxhash
@@ -16,6 +18,17 @@ import xxhash
 from noiseknob.errors import UserError
 
 MAX_TEXT_BYTES = 2**30
+MARKER = ".noiseknob"  # In every folder that noiseknob writes to.
+_LARGE = 2**26  # From this size on, a file's hash is kept for as long as the file stays as it is.
+
+
+class Hashed(NamedTuple):
+    stamp: tuple[int, ...]
+    digest: str
+
+
+hashed_files: ContextVar[dict[Path, Hashed] | None] = ContextVar("hashed_files", default=None)  # See watch.py.
+_large_files: dict[Path, Hashed] = {}
 
 
 def home() -> Path:
@@ -40,8 +53,23 @@ def digest_path(path: Path) -> str:
     """The hash of a file's content, or of the names and contents of a folder's files."""
     if path.is_dir():
         return digest({name: digest_path(file) for name, file in list_files(path).items()})
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    size, _, changed_ns, *_ = now = stamp(path)
+    hashed = _large_files.get(path)
+    if hashed is None or hashed.stamp != now:
+        settled = time.time_ns() - changed_ns > 2e9  # A second write within the clock's tick would not show.
+        with path.open("rb") as file:
+            hashed = Hashed(now if settled else (), hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+        if size >= _LARGE:
+            _large_files[path] = hashed
+    if (record := hashed_files.get()) is not None:
+        record[path.absolute()] = hashed
+    return hashed.digest
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """It differs after any write, also one that puts the modification time back."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def list_files(folder: Path) -> dict[str, Path]:
@@ -88,9 +116,13 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         raise
 
 
+def as_bytes(content: bytes | str) -> bytes:
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
 def write(path: Path, content: bytes | str) -> None:
     with atomic(path) as file:
-        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        file.write(as_bytes(content))
 
 
 def write_json(path: Path, value: Any) -> None:

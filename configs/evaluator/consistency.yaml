@@ -2,3 +2,4 @@ _target_: noiseknob.tasks.segmentation.consistency.Consistency
 mask_th: null  # null takes the model's value.
 count_th: null
 overlap_th: null
+vote_th: 0.5

@@ -1,1 +1,5 @@
-_target_: noiseknob.tasks.evaluator.NoEvaluator
+_target_: noiseknob.tasks.none.NoEvaluator
+mask_th: null  # null takes the model's value.
+count_th: null
+overlap_th: null
+vote_th: 0.5

@@ -2,4 +2,5 @@ _target_: noiseknob.tasks.segmentation.panoptic.PanopticQuality
 mask_th: null  # null takes the model's value.
 count_th: null
 overlap_th: null
+vote_th: 0.5
 backend: builtin

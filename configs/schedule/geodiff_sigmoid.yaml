@@ -1,5 +1,5 @@
 defaults:
-  - scaled_linear
+  - model
   - _self_
 
 name: geodiff_sigmoid

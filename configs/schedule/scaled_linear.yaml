@@ -1,7 +1,5 @@
+defaults:
+  - model
+  - _self_
+
 name: scaled_linear
-lam: 1.0
-apply: table
-t_min: 0
-t_max: 999
-eps_scale: 1.0
-tsr_k: 1.0

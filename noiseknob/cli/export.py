@@ -4,14 +4,14 @@ import sys
 from argparse import Namespace
 
 from noiseknob.errors import UserError, one_line
+from noiseknob.execution.components import Components
 from noiseknob.execution.export import export_predictions, export_truth
-from noiseknob.plugins.build import Parts
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import Sweep
 
 
 def main(arguments: Namespace) -> int:
-    sweep, parts = Sweep.open(arguments.folder), Parts()
+    sweep, components = Sweep.open(arguments.folder), Components()
     results = [result for result in results_of(sweep) if result.point.gives == "segments"]
     if not results:
         raise UserError(
@@ -24,7 +24,7 @@ def main(arguments: Namespace) -> int:
         folder = sweep.folder / "export" / result.point.name
         print(f"{sweep.label(result.point)}: {export_predictions(result, folder)}")
         try:
-            if truth := export_truth(result, sweep.folder / "export", parts):
+            if truth := export_truth(result, sweep.folder / "export", components):
                 print(f"  class-agnostic ground truth: {truth}")
         except UserError as error:
             print(f"  no ground truth: {one_line(error)}")

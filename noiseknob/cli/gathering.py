@@ -1,6 +1,7 @@
 """Turns sweep folders into what users read. The table comes first, so that nothing later can cost it."""
 
 import multiprocessing
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -8,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from noiseknob.errors import one_line
-from noiseknob.files import write
+from noiseknob.machine import exit_with_parent
 from noiseknob.reports.compare import Comparison
 from noiseknob.reports.findings import findings, unfinished
-from noiseknob.reports.tables import Table, tables, write_csv
+from noiseknob.reports.tables import Table, csv_text, tables
 from noiseknob.reports.wandb_runs import publish
 from noiseknob.sweeps.sweep import Sweep
+from noiseknob.sweeps.views import Views
 
 
 def gather(
@@ -22,11 +24,13 @@ def gather(
     """Whether every point is finished, and whether W&B took them."""
     comparison = Comparison(sweeps, baseline)
     categories = comparison.by_category()
-    write_csv(comparison, comparison.rows, out / "results.csv")
-    if categories:
-        write_csv(comparison, categories, out / "categories.csv")
     anything, logged = len(comparison.unfinished) < len(comparison.rows), False
+    if anything or not (out / "results.csv").exists():
+        views = Views(out, sweeps)
+        views.write("results.csv", csv_text(comparison, comparison.rows))
     if anything:
+        if categories:
+            views.write("categories.csv", csv_text(comparison, categories))
         shown = tables(comparison, categories)
         if title := sweeps[0].experiment.get("title"):
             print(f"\n{title}")
@@ -35,10 +39,10 @@ def gather(
         print("", *findings(comparison), sep="\n", flush=True)
 
         # W&B gets a process of its own: it works while the page is drawn, and cannot take this one down.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exit_with_parent, (os.getpid(),)) as pool:
             arguments = [sweep.folder for sweep in sweeps], baseline, logger, out
             sending = None if logger["mode"] == "disabled" else pool.submit(publish, *arguments)
-            _draw(comparison, shown, out, for_paper)
+            _draw(comparison, shown, views, for_paper)
             print(f"\nResults: {out / 'results.csv'}\nReport:  {out / 'report.html'}", flush=True)
             if sending and (error := sending.exception()):
                 print(f"W&B failed, and the results are safe on disk: {one_line(error)[:300]}", file=sys.stderr)
@@ -49,20 +53,20 @@ def gather(
     return not comparison.unfinished, logged
 
 
-def _draw(comparison: Comparison, shown: Sequence[Table], out: Path, for_paper: bool) -> None:
+def _draw(comparison: Comparison, shown: Sequence[Table], views: Views, for_paper: bool) -> None:
     from noiseknob.reports import figures
-    from noiseknob.reports.page import write_page
+    from noiseknob.reports.page import page
     from noiseknob.reports.plots import plots, rendered
 
     drawn = plots(comparison)
-    write_page(comparison, shown, drawn, out / "report.html")
+    views.write("report.html", page(comparison, shown, drawn))
     if grid := figures.prompt_grid(comparison):
-        write(out / "grid.png", rendered(grid, "png"))
+        views.write("grid.png", rendered(grid, "png"))
     if not for_paper:
         return
-    write(out / "table.md", "\n".join(f"{table.caption}:\n\n{table.text('pipe')}\n" for table in shown))
-    write(
-        out / "table.tex",
+    views.write("table.md", "\n".join(f"{table.caption}:\n\n{table.text('pipe')}\n" for table in shown))
+    views.write(
+        "table.tex",
         "\n".join(f"% {one_line(table.caption)}\n{table.text('latex_booktabs')}\n" for table in shown),
     )
     pictures = {
@@ -72,4 +76,4 @@ def _draw(comparison: Comparison, shown: Sequence[Table], out: Path, for_paper: 
     }
     for name, figure in ({name: figure for name, _, figure in drawn} | pictures).items():
         if figure:
-            write(out / "figures" / f"{name}.pdf", rendered(figure, "pdf"))
+            views.write(f"figures/{name}.pdf", rendered(figure, "pdf"))

@@ -52,7 +52,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     report.add_argument("--wandb", action="store_true", help="also publish to W&B")
 
     download = command("download", "fetch a data set or weights", "coco")
-    download.add_argument("what", choices=["coco", "ade20k", "ldmseg", "sd15", "drawbench", "judge"])
+    download.add_argument("what", choices=["coco", "ade20k", "ldmseg", "sd15", "drawbench", "judge", "cifar10", "nyu"])
     download.add_argument("--id", help="for ldmseg, sd15 and judge: another Hub id than the default")
 
     dashboard = command("dashboard", "make the W&B workspace", "--entity my-team")

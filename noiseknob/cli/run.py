@@ -11,10 +11,13 @@ from noiseknob.cli.gathering import gather
 from noiseknob.config.compose import compose
 from noiseknob.errors import UserError
 from noiseknob.execution.planning import check_sweep, execute
+from noiseknob.execution.point import GROUPS
 from noiseknob.execution.runner import Runner
 from noiseknob.reports.compare import Comparison
-from noiseknob.reports.tables import write_csv
+from noiseknob.reports.tables import csv_text
+from noiseknob.sweeps.folder import claim
 from noiseknob.sweeps.sweep import Sweep
+from noiseknob.sweeps.views import Views
 
 _REAL_TABLE = """
 This was the embedded model. For the paper's Table 1, on a GPU:
@@ -34,18 +37,20 @@ def conclude(sweep: Sweep) -> int:
 def main(arguments: Namespace) -> int:
     request = compose(arguments.overrides, arguments.multirun, arguments.config_dir)
     if arguments.cfg:
-        print(OmegaConf.to_yaml(request.drafts[0].config), end="")
+        print(OmegaConf.to_yaml({group: request.points[0][group] for group in GROUPS}), end="")
         return 0
-    with Runner() as runner:
-        sweep = check_sweep(request, runner.parts)
+    runner = Runner()
+    sweep = check_sweep(request, runner.components)
+    with claim(sweep):
         try:
-            execute(sweep, request.launcher, runner)
+            with runner:
+                execute(sweep, request.launcher, runner)
         except (KeyboardInterrupt, UserError) as error:
             _salvage(sweep)
             if isinstance(error, KeyboardInterrupt) and request.launcher and request.launcher.cluster == "slurm":
                 print("Submitted jobs go on; scancel ends them.", file=sys.stderr)
             raise
-    status = conclude(sweep)
+        status = conclude(sweep)
     if status == 0 and all(point.choices["model"] == "mini" for point in sweep.points):
         print(_REAL_TABLE)
     return status
@@ -57,4 +62,4 @@ def _salvage(sweep: Sweep) -> None:
         if Sweep.open(sweep.folder).id == sweep.id:
             comparison = Comparison([sweep])
             if len(comparison.unfinished) < len(comparison.rows):
-                write_csv(comparison, comparison.rows, sweep.folder / "results.csv")
+                Views(sweep.folder, [sweep]).write("results.csv", csv_text(comparison, comparison.rows))

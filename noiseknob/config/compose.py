@@ -18,7 +18,7 @@ from yaml import YAMLError
 
 from noiseknob.config import overrides
 from noiseknob.errors import UserError, one_line
-from noiseknob.execution.planning import Draft, Logger, Paths, Request
+from noiseknob.execution.planning import Logger, Paths, SweepConfig
 from noiseknob.execution.point import GROUPS
 from noiseknob.files import home
 from noiseknob.plugins.build import construct, unknown_key
@@ -105,7 +105,7 @@ def _launcher(own: DictConfig, out: Path) -> Any:
     return launcher
 
 
-def compose(texts: list[str], multirun: bool, config_dir: Path | None) -> Request:
+def compose(texts: list[str], multirun: bool, config_dir: Path | None) -> SweepConfig:
     if config_dir and not config_dir.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder; check the path")
     import_paths = [str(folder.absolute()) for folder in (config_dir, Path()) if folder]
@@ -122,7 +122,7 @@ def compose(texts: list[str], multirun: bool, config_dir: Path | None) -> Reques
         raise UserError(f"the config cannot be read: {one_line(error)}") from None
 
 
-def _request(composer: _Composer, texts: list[str], multirun: bool, import_paths: list[str]) -> Request:
+def _request(composer: _Composer, texts: list[str], multirun: bool, import_paths: list[str]) -> SweepConfig:
     typed = overrides.read(composer.parser, texts)
     config, own = composer({key: options[0] for key, options in typed.items()})
     if unknown := [key for key in config if key not in _TOP_KEYS]:
@@ -136,11 +136,12 @@ def _request(composer: _Composer, texts: list[str], multirun: bool, import_paths
         raise UserError(f"{swept[0]} has several values; add -m to sweep them")
 
     sweeps = [overrides.read(composer.parser, [*params, *sweep]) | typed for sweep in experiment.get("sweeps", [[]])]
-    drafts = []
+    points = []
     for point in overrides.multiply(sweeps):
         point_config, point_own = composer(point)
         choices = {group: point_own.runtime.choices.get(group) for group in _CHOSEN}
-        drafts.append(Draft({group: _plain(point_config[group]) for group in GROUPS if group in point_config}, choices))
+        groups = {group: _plain(point_config[group]) for group in GROUPS if group in point_config}
+        points.append(groups | {"choices": choices})
 
     for key in ("run", "sweep"):  # Hydra's own names for the output folder.
         if f"hydra.{key}.dir" in typed and "paths.out" not in typed:
@@ -148,4 +149,4 @@ def _request(composer: _Composer, texts: list[str], multirun: bool, import_paths
     paths = construct("paths", Paths, _plain(config.paths))
     logger = construct("logger", Logger, _plain(config.logger))
     keys = list(dict.fromkeys(key for sweep in sweeps for key in sweep))
-    return Request(drafts, keys, paths, logger, experiment, _launcher(own, paths.out), import_paths)
+    return SweepConfig(points, keys, paths, logger, experiment, _launcher(own, paths.out), import_paths)

@@ -1,8 +1,7 @@
-"""What a data set is."""
+"""Pictures, id maps and panoptic ground truth."""
 
-from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,17 +33,3 @@ def present(ids: IdMap) -> list[int]:
 def unlabelled(ids: IdMap) -> Panoptic:
     """An id map as segments of one category."""
     return Panoptic(ids, dict.fromkeys(present(ids), Segment()))
-
-
-class Dataset(Protocol):
-    """docs/extending.md lists the optional members."""
-
-    @property
-    def provides(self) -> Set[str]:
-        """The kind of input, `image` or `prompt`, and the kind of ground truth, such as `panoptic`, if any."""
-
-    def ids(self) -> Sequence[str]: ...
-
-    def input(self, id_: str, /) -> Picture | str: ...
-
-    def truth(self, id_: str, /) -> Any: ...

@@ -7,22 +7,25 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
 from noiseknob.errors import NotFinite, PointError
-from noiseknob.models.base import Model, Size
-from noiseknob.sampling.loop import Denoise, ddim, item_noise
+from noiseknob.execution.conditions import Arrays, to_arrays, to_batch
+from noiseknob.models.base import NOTHING, Model, Network, Size, generate_of
+from noiseknob.sampling.loop import Denoise, generators_of, item_noise, solve
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 
+T = TypeVar("T")
 Array = NDArray[Any]
 # Compiling takes a few minutes and saves a part of the time, so it is repaid from about this much work onwards.
 COMPILE_FROM_SECONDS = 600
@@ -44,10 +47,15 @@ class Engine:
         torch.set_num_threads(threads)
         self.device = torch.device(device)
         self.cuda = self.device.type == "cuda"
-        self._lane = threading.local()
+        self._thread = threading.local()
         self._sampling, self._side_work = threading.Lock(), threading.Lock()
         with self._on_device():
-            self.network = model.load(self.device, getattr(torch, precision))
+            self.loaded = model.load(self.device, getattr(torch, precision))
+        self.levels = model.levels
+        if model.is_pipeline:
+            self._generate = generate_of(self.loaded)
+        else:
+            self.network = Network(self.loaded, takes_input=model.takes != (NOTHING,))
         if self.cuda:
             torch.backends.cudnn.benchmark = True
             torch.cuda.synchronize(self.device)
@@ -61,16 +69,16 @@ class Engine:
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         """Each thread has a stream of its own, so that decoding does not queue behind sampling."""
-        if self.cuda and not hasattr(self._lane, "stream"):
+        if self.cuda and not hasattr(self._thread, "stream"):
             torch.cuda.set_device(self.device)
-            self._lane.stream = torch.cuda.Stream(self.device)
-        with torch.no_grad(), torch.cuda.stream(self._lane.stream) if self.cuda else contextlib.nullcontext():
+            self._thread.stream = torch.cuda.Stream(self.device)
+        with torch.no_grad(), torch.cuda.stream(self._thread.stream) if self.cuda else contextlib.nullcontext():
             yield
 
-    def encode(self, source: Any) -> Array:
+    def encode(self, source: Any) -> Arrays:
         with self._side_work, self._on_device():
-            condition = self.network.encode(source).float().contiguous().cpu().numpy()
-        if not np.isfinite(condition).all():
+            condition = to_arrays(self.network.encode(source))
+        if not all(np.isfinite(array).all() for array in condition.values()):
             raise NotFinite("the encoder gave non-finite values; check the weights, or set runtime.precision=float32")
         return condition
 
@@ -82,8 +90,8 @@ class Engine:
 
     def sample(
         self,
-        ids: Sequence[str],
-        conditions: Array,
+        seeds: Sequence[int],
+        conditions: Sequence[Arrays],
         schedule: Schedule,
         sampler: Sampler,
         batch_size: int,
@@ -91,19 +99,41 @@ class Engine:
         remaining: int = 0,
     ) -> Iterator[tuple[Array, float]]:
         """Final latents and the seconds that they took, in order, in batches that fit in memory."""
-        plan = sampler.plan(schedule, getattr(self.network, "prediction", "epsilon"))
+        plan = sampler.plan(schedule, self.network.prediction, self.levels)
+        with self._sampling, self._on_device():
+            if self.cuda and self.limit is None:
+                self.limit = self._fitting_batch(conditions[0])
+
+        def latents_of(some: slice, size: int) -> Array:
+            condition = to_batch(conditions[some], self.device)
+            noise = item_noise(seeds[some], self.network.latent_shape, self.device)
+            latents = solve(self._denoiser(size, compile_, remaining), plan, condition, noise).cpu().numpy()
+            if not np.isfinite(latents).all():
+                raise NotFinite("the latents are not finite; choose a milder schedule, or runtime.precision=float32")
+            return latents
+
+        return self._in_batches(len(seeds), batch_size, latents_of)
+
+    def generate(
+        self, seeds: Sequence[int], inputs: Sequence[Any], schedule: Schedule, sampler: Sampler, batch_size: int
+    ) -> Iterator[tuple[Sequence[Array | None], float]]:
+        """Likewise a pipeline's outputs."""
+
+        def outputs_of(some: slice, size: int) -> Sequence[Array | None]:
+            outputs = self._generate(inputs[some], generators_of(seeds[some]), schedule, sampler)
+            if len(outputs) != len(seeds[some]):
+                raise PointError(f"the pipeline gave {len(outputs)} outputs for {len(seeds[some])} inputs")
+            return outputs
+
+        return self._in_batches(len(seeds), batch_size, outputs_of)
+
+    def _in_batches(self, count: int, batch_size: int, run: Callable[[slice, int], T]) -> Iterator[tuple[T, float]]:
         start = 0
-        while start < len(ids):
+        while start < count:
             with self._sampling, self._on_device(), self._attention():
-                if self.cuda and self.limit is None:
-                    self.limit = self._fitting_batch(conditions[:1])
-                size = min(batch_size, self.limit or batch_size)
-                some, began = slice(start, start + size), time.monotonic()
+                size, began = min(batch_size, self.limit or batch_size), time.monotonic()
                 try:
-                    condition = torch.tensor(conditions[some], device=self.device)
-                    denoise = self._denoiser(size, compile_, remaining)
-                    noise = item_noise(sampler, ids[some], self.network.latent_shape)
-                    latents = ddim(denoise, plan, condition, noise).cpu().numpy()
+                    result = run(slice(start, start + size), size)
                 except (RuntimeError, MemoryError) as error:
                     if not _out_of_memory(error):
                         raise
@@ -113,26 +143,24 @@ class Engine:
                     continue
                 seconds = time.monotonic() - began
                 self._batches += 1
-                if self._batches > 1 and len(latents) == size:  # The first batch includes warming up.
+                if self._batches > 1 and start + size <= count:  # The first batch includes warming up.
                     self._seconds_per_item = seconds / size
-            if not np.isfinite(latents).all():
-                raise NotFinite("the latents are not finite; choose a milder schedule, or runtime.precision=float32")
-            start += len(latents)
-            yield latents, seconds
+            start += size
+            yield result, seconds
 
     def _attention(self) -> contextlib.AbstractContextManager[Any]:
         if not self.cuda:
             return contextlib.nullcontext()
         return sdpa_kernel(attention_order(torch.cuda.get_device_capability(self.device)), set_priority=True)
 
-    def _fitting_batch(self, condition: Array) -> int:
+    def _fitting_batch(self, condition: Arrays) -> int:
         """The power of two that free memory allows, going by one step on one item."""
         x = torch.zeros((1, *self.network.latent_shape), device=self.device)
         t = torch.zeros(1, dtype=torch.long, device=self.device)
         with self._side_work:
             for _ in range(2):  # The first pass also holds cuDNN's trial workspaces.
                 torch.cuda.reset_peak_memory_stats(self.device)
-                self.network.denoise(x, t, torch.tensor(condition, device=self.device), x)
+                self.network.denoise(x, t, to_batch([condition], self.device), x)
             each = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
             torch.cuda.empty_cache()
             items = int(_MEMORY_SHARE * torch.cuda.mem_get_info(self.device)[0] / max(each, 1))
@@ -147,10 +175,10 @@ class Engine:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
         compiled = self._compiled = self._compiled or torch.compile(self.network.denoise, dynamic=False)
 
-        def padded(*inputs: Tensor) -> Tensor:
+        def padded(*inputs: Any) -> Tensor:
             """Always `size` items in one layout, since any other shape would compile again."""
             count = len(inputs[0])
-            full = [torch.cat([value, value[-1:].expand(size - count, *value.shape[1:])]) for value in inputs]
+            full = tree_map_only(Tensor, lambda t: torch.cat([t, t[-1:].expand(size - count, *t.shape[1:])]), inputs)
             # Tracing patches torch.nn.Module for all threads, so no other network may run meanwhile.
             with self._side_work if self._compiled_size != size else contextlib.nullcontext():
                 output = compiled(*full)[:count]

@@ -11,10 +11,11 @@ from pycocotools import mask
 from noiseknob.datasets.base import Panoptic, unlabelled
 from noiseknob.datasets.images import id_colours
 from noiseknob.errors import UserError
+from noiseknob.execution.components import Components
 from noiseknob.execution.point import split_dataset
 from noiseknob.files import atomic, digest, write
 from noiseknob.parallel import on_all_cores
-from noiseknob.plugins.build import TARGET, Parts, build
+from noiseknob.plugins.build import TARGET
 from noiseknob.sweeps.results import Result, Scores
 
 CATEGORIES = [{"id": 1, "name": "segment", "isthing": 1}]
@@ -67,17 +68,18 @@ def export_predictions(result: Result, folder: Path) -> Path:
     return folder / "predictions.json"
 
 
-def export_truth(result: Result, folder: Path, parts: Parts) -> Path | None:
+def export_truth(result: Result, folder: Path, components: Components) -> Path | None:
     """The ground truth that the point was scored against, with every category set to 1."""
     spec = split_dataset(result.point.config["dataset"])[0]
     # A folder may come from anyone, so it cannot name code to run: only the built-in data sets are opened.
     if spec[TARGET] not in _LABELLED or any(isinstance(value, dict) for value in spec.values()):
         return None
-    dataset = parts.once(spec, lambda: build("dataset", spec))
+    dataset = components.dataset(spec).dataset
     if "panoptic" not in dataset.provides:
         return None
     if lacking := set(result.scores.ids) - set(dataset.ids()):
         raise UserError(f"the data set no longer has {min(lacking)}")
     path = folder / f"truth-{digest([spec, result.scores.ids])[:8]}.json"
-    parts.once(str(path), lambda: len(_write_set(path, result.scores, map(dataset.truth, result.scores.ids))))
+    if components.first_time("export", str(path)):
+        _write_set(path, result.scores, map(dataset.truth, result.scores.ids))
     return path

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from noiseknob.execution.components import Components
 from noiseknob.execution.point import Point, split_dataset
 from noiseknob.files import atomic, digest
-from noiseknob.plugins.build import Parts
 from noiseknob.store.codec import pack, unpack
 from noiseknob.sweeps.results import Result, reading, results_of
-from noiseknob.sweeps.sweep import Frozen, Sweep
+from noiseknob.sweeps.sweep import PointSpec, Sweep
 
 MAX_PHOTOS = 48
 SIDE = 384
@@ -33,7 +33,7 @@ class Photo:
     truth: NDArray[Any] | None
 
 
-def source_of(point: Frozen) -> str:
+def source_of(point: PointSpec) -> str:
     return digest(split_dataset(point.config["dataset"])[0])
 
 
@@ -55,7 +55,7 @@ def most_changed(results: Sequence[Result]) -> list[str]:
     return sorted(low, key=lambda id_: low[id_] - high[id_])
 
 
-def save_gallery(sweep: Sweep, parts: Parts) -> None:
+def save_gallery(sweep: Sweep, components: Components) -> None:
     sources = defaultdict(list)
     for result in results_of(sweep):
         if result.finished and result.point.gives == "segments":
@@ -65,7 +65,7 @@ def save_gallery(sweep: Sweep, parts: Parts) -> None:
     index: list[dict[str, Any]] = []
     with atomic(sweep.folder / _FILE) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for source, results in sources.items():
-            point = Point(results[0].point.config, parts)
+            point = Point(results[0].point.config, components)
             for id_ in most_changed(results)[: MAX_PHOTOS // len(sources)]:
                 image, jpeg = Image.fromarray(np.asarray(point.items.input(id_))), io.BytesIO()
                 width = image.width

@@ -22,7 +22,7 @@ from noiseknob.execution.runner import Runner
 from noiseknob.files import digest, write
 from noiseknob.store.shelf import Shelf
 from noiseknob.sweeps.results import Result
-from noiseknob.sweeps.sweep import Frozen, Sweep, make_importable
+from noiseknob.sweeps.sweep import PointSpec, Sweep, make_importable
 
 _ENDED = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT")
 _ENDED_LOCALLY = ("FINISHED", "INTERRUPTED")
@@ -103,26 +103,26 @@ class PointJob(submitit.helpers.Checkpointable):
             os.environ.update({} if value is None else {variable: value})
         sweep, runner = Sweep.open(Path(folder)), Runner()
         make_importable(sweep.import_paths)
-        frozen = next(point for point in sweep.points if point.name == name)
-        error_file = sweep.point_folder(frozen) / "error.txt"
+        spec = next(point for point in sweep.points if point.name == name)
+        error_file = sweep.point_folder(spec) / "error.txt"
         try:
-            point = Point(frozen.config, runner.parts)
+            point = Point(spec.config, runner.components)
             point.check(fetch=False)
-            print(f"{sweep.label(frozen)} on {', '.join(point.crew().devices)}")
+            print(f"{sweep.label(spec)} on {', '.join(point.placement().devices)}")
             with Preflight([point]) as preflight, runner:
-                succeeded = runner.run(sweep, [frozen], preflight)
+                succeeded = runner.run(sweep, [spec], preflight)
         except UserError as error:
             write(error_file, f"{one_line(error)}\n")
             succeeded = False
         if not succeeded:
             print(error_file.read_text("utf-8"), file=sys.stderr)
             raise SystemExit(1)
-        precision = Result(sweep, frozen).facts["precision"]
+        precision = Result(sweep, spec).facts["precision"]
         _finished_shelf(sweep, cluster).put({name: json.dumps(precision).encode()})
-        save_gallery(sweep, runner.parts)
+        save_gallery(sweep, runner.components)
 
 
-def _wait(sweep: Sweep, waiting: list[tuple[Frozen, Any]], bar: Any) -> None:
+def _wait(sweep: Sweep, waiting: list[tuple[PointSpec, Any]], bar: Any) -> None:
     ended_at: dict[str, float] = {}
     while waiting:
         time.sleep(0.5)

@@ -13,12 +13,12 @@ MAX_WORKERS = 256
 
 
 @dataclass(frozen=True)
-class Crew:
+class Placement:
     """The workers: a device for each."""
 
     devices: tuple[str, ...]
     threads: int  # In each worker.
-    lanes: int  # Batches in flight in each worker. With two, one is read, decoded and written while the other samples.
+    in_flight: int  # Batches in each worker. With two, one is read, decoded and written while the other samples.
 
     @property
     def kind(self) -> str:
@@ -54,7 +54,7 @@ class Runtime:
             if getattr(self, key) is not None and not 1 <= getattr(self, key) <= limit:
                 raise ValueError(f"runtime.{key} must lie between 1 and {limit}, or be null for the machine's best")
 
-    def crew(self, cpu_workers: int = 1) -> Crew:
+    def placement(self, cpu_workers: int = 1) -> Placement:
         """`cpu_workers` is how many processes the job could keep busy, if the user leaves that open."""
         gpus = [f"cuda:{n}" for n in range(_gpus())] if self.device.startswith(("auto", "cuda")) else []
         if self.device.startswith("cuda") and self.device not in (*gpus, *(["cuda"] if gpus else [])):
@@ -63,10 +63,10 @@ class Runtime:
         usual = min(cpu_workers, cores()) if pool == ["cpu"] and self.threads is None else len(pool)
         devices = tuple(pool[n % len(pool)] for n in range(self.workers or usual))
         overlap = bool(gpus) if self.overlap == "auto" else self.overlap
-        return Crew(devices, self.threads or max(1, cores() // len(devices)), 2 if overlap else 1)
+        return Placement(devices, self.threads or max(1, cores() // len(devices)), 2 if overlap else 1)
 
-    def precisions(self, crew: Crew) -> list[str]:
+    def precisions(self, placement: Placement) -> list[str]:
         """In the order to try. float16 is the finer; bfloat16 has float32's range, which some schedules need."""
-        if self.precision == "half" or (self.precision == "auto" and crew.kind == "cuda"):
+        if self.precision == "half" or (self.precision == "auto" and placement.kind == "cuda"):
             return ["float16", "bfloat16"]
         return ["float32" if self.precision == "auto" else self.precision]

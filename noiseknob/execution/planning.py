@@ -1,15 +1,19 @@
 """From what the user asked for to a checked sweep, and from there to finished points."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
+from noiseknob.execution.components import Components
 from noiseknob.execution.gallery import save_gallery
 from noiseknob.execution.point import Point, normalise
 from noiseknob.execution.preflight import Preflight
 from noiseknob.execution.runner import Runner
-from noiseknob.plugins.build import Parts
-from noiseknob.sweeps.sweep import Frozen, Sweep
+from noiseknob.files import digest
+from noiseknob.schedules.knobs import MODEL
+from noiseknob.schedules.tables import TABLES
+from noiseknob.sweeps.folder import freeze
+from noiseknob.sweeps.sweep import PointSpec, Sweep
 
 if TYPE_CHECKING:
     from noiseknob.execution.launch import Launcher
@@ -23,6 +27,7 @@ _PUBLISHED_SETTINGS = {
     "schedule.t_min": 0,
     "schedule.t_max": 999,
     "dataset.haze": 0,
+    "sampler.ensemble": 1,
 }
 
 
@@ -39,23 +44,22 @@ class Logger:
     entity: str | None = None
 
 
-class Draft(NamedTuple):
-    config: dict[str, Any]
-    choices: dict[str, str]
-
-
 @dataclass
-class Request:
-    drafts: list[Draft]
+class SweepConfig:
+    """What the user asked for."""
+
+    points: list[dict[str, Any]]  # Each has the config groups, and under "choices" the name chosen in each.
     typed: list[str]  # The keys that were overridden, in the order typed.
     paths: Paths
     logger: Logger
     experiment: dict[str, Any]
     launcher: "Launcher | None"
     import_paths: list[str]
+    command: list[str] = field(default_factory=list)  # As typed, from the program's name on.
+    controls: bool = True  # Whether baselines are also scored under stricter thresholds.
 
 
-def _published(point: Frozen, table: dict[str, Any]) -> dict[str, float]:
+def _published(point: PointSpec, table: dict[str, Any]) -> dict[str, float]:
     if any(point.choices[group] not in table.get(group, ()) for group in ("model", "dataset")):
         return {}
     for row in table["rows"]:
@@ -66,57 +70,73 @@ def _published(point: Frozen, table: dict[str, Any]) -> dict[str, float]:
 
 
 def _notes(point: Point) -> list[str]:
-    notes = list(getattr(point.items.dataset, "notes", ()))
-    if getattr(point.evaluator, "needs_clean", False) and not point.selection.haze:
+    notes = list(point.items.dataset.notes)
+    if point.evaluator.needs_clean and not point.selection.haze:
         notes.append("With dataset.haze=0 an image is compared with itself; try dataset.haze=0.10.")
     return notes
 
 
-def check_sweep(request: Request, parts: Parts) -> Sweep:
+def _spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> PointSpec:
+    if choices.get("schedule") == MODEL and point.schedule.name in TABLES:
+        choices = choices | {"schedule": point.schedule.name}
+    spec = PointSpec(
+        name=digest(point.config)[:12],
+        config=dict(point.config),
+        choices=choices,
+        items=len(point.items.ids),
+        takes=point.takes,
+        gives=point.model.gives,
+        metrics=list(point.evaluator.metrics),
+        counts=[*point.evaluator.counts, *point.task.counts],
+        is_baseline=point.is_baseline,
+        has_controls=sweep.controls and point.is_baseline and point.sampler.ensemble == 1,
+        judge=point.evaluator.judge,
+        off_default=point.off_default(),
+    )
+    spec.published = _published(spec, sweep.experiment.get("published", {}))
+    return spec
+
+
+def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
     """Raises UserError for anything wrong with any point. Writes nothing."""
-    configs = [normalise(draft.config) for draft in request.drafts]
-    frozen: dict[str, Frozen] = {}
+    configs = [normalise(config, components) for config in sweep.points]
+    specs: dict[str, PointSpec] = {}
     notes: list[str] = []
-    for config, draft in zip(configs, request.drafts, strict=True):
-        point = Point(config, parts)
+    for config, given in zip(configs, sweep.points, strict=True):
+        point = Point(config, components)
         # Compute nodes are often offline, so for them every file must be on disk already.
-        point.check(fetch=not (request.launcher and request.launcher.cluster == "slurm"))
-        if not request.launcher and point.runtime.device.startswith("cuda"):
-            point.crew()
-        entry = Frozen(
-            config,
-            draft.choices,
-            items=len(point.items.ids),
-            gives=point.model.gives,
-            metrics=list(point.evaluator.metrics),
-            counts=[*getattr(point.evaluator, "counts", ()), *(["blanked"] if point.model.gives == "picture" else [])],
-            is_baseline=point.is_baseline,
-            judge=getattr(point.evaluator, "judge", None),
-        )
-        entry.published = _published(entry, request.experiment.get("published", {}))
-        frozen.setdefault(entry.name, entry)
+        point.check(fetch=not (sweep.launcher and sweep.launcher.cluster == "slurm"))
+        if not sweep.launcher and point.runtime.device.startswith("cuda"):
+            point.placement()
+        spec = _spec(point, given["choices"], sweep)
+        specs.setdefault(spec.name, spec)
         notes += _notes(point)
 
-    points = list(frozen.values())
-    varied = [key for key in request.typed if len({repr(point.setting(key)) for point in points}) > 1]
+    points = list(specs.values())
+    varied = [key for key in sweep.typed if len({repr(point.setting(key)) for point in points}) > 1]
     return Sweep(
-        folder=request.paths.out,
-        store=request.paths.cache,
+        folder=sweep.paths.out,
+        store=sweep.paths.cache,
         points=points,
         swept=list(dict.fromkeys(["schedule.lam", *varied])),
         notes=list(dict.fromkeys(notes)),
-        experiment=request.experiment,
-        logger=vars(request.logger),
-        import_paths=request.import_paths,
+        experiment=sweep.experiment,
+        logger=vars(sweep.logger),
+        import_paths=sweep.import_paths,
+        command=sweep.command,
     )
 
 
 def execute(sweep: Sweep, launcher: "Launcher | None", runner: Runner) -> None:
-    """Freezes the sweep and works through it. What finished, and what did not, is on disk afterwards."""
-    with Preflight([Point(point.config, runner.parts) for point in sweep.points]) as preflight:
-        sweep.freeze()
+    """Freezes the sweep and works through it. What finished, and what did not, is on disk afterwards.
+
+    The caller has claimed the sweep's folder.
+    """
+    points = {spec.name: Point(spec.config, runner.components) for spec in sweep.points}
+    with Preflight(list(points.values())) as preflight:
+        freeze(sweep, lambda spec: points[spec.name].made_from())
         if launcher:
             launcher.launch(sweep, runner)
         else:
             runner.run(sweep, sweep.points, preflight)
-    save_gallery(sweep, runner.parts)
+    save_gallery(sweep, runner.components)

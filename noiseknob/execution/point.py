@@ -2,39 +2,33 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from noiseknob.datasets.selection import Items, Selection
 from noiseknob.errors import UserError, one_line
-from noiseknob.execution.placement import Crew, Runtime
+from noiseknob.execution.components import Components, without_thresholds
+from noiseknob.execution.placement import Placement, Runtime
 from noiseknob.files import digest
-from noiseknob.models.base import Fingerprint, Model
-from noiseknob.plugins.build import (
-    TARGET,
-    Parts,
-    Spec,
-    argument_identity,
-    arguments,
-    build,
-    code_identity,
-    construct,
-    is_builtin,
-    target_of,
-)
-from noiseknob.sampling.plan import SAMPLING_VERSION, Sampler
-from noiseknob.schedules.knobs import Schedule
-from noiseknob.tasks.evaluator import Evaluator
+from noiseknob.models.base import INPUTS, NOTHING
+from noiseknob.plugins.build import TARGET, Spec, arguments, construct, off_default, target_of
+from noiseknob.plugins.identity import names_a_path
+from noiseknob.plugins.source import own_source, scoring_source
+from noiseknob.sampling.plan import Sampler
+from noiseknob.schedules.knobs import MODEL, Schedule
+from noiseknob.store.keys import Item, Makers, shelf_keys
+from noiseknob.store.point_store import PointStore
+from noiseknob.tasks.registry import task_of
+from noiseknob.watch import Watch
 
 GROUPS = ("model", "schedule", "dataset", "evaluator", "sampler", "runtime")
 _SELECTION_KEYS = tuple(field.name for field in fields(Selection))
 _SETTINGS: dict[str, Callable[..., Any]] = {"schedule": Schedule, "sampler": Sampler, "runtime": Runtime}
-_BATCH_SIZES = {"cpu": 4, "cuda": 16}  # For models that name none.
-_INPUTS = {"image", "prompt"}
-_EVALUATORS = {"segments": "panoptic (with labels), consistency or none", "picture": "xiqe, vqascore or none"}
-_DATASETS = {"image": "coco, folder or scenes", "prompt": "drawbench or prompts"}
+_INPUTS = {"image": "images", "prompt": "prompts", NOTHING: "items without an input"}
+_DATASETS = {"image": "coco, folder or scenes", "prompt": "drawbench or prompts", NOTHING: "seeds"}
 
 
 def split_dataset(dataset: Spec) -> tuple[Spec, Spec]:
@@ -43,7 +37,7 @@ def split_dataset(dataset: Spec) -> tuple[Spec, Spec]:
     return own, {key: value for key, value in dataset.items() if key in _SELECTION_KEYS}
 
 
-def normalise(config: Spec) -> dict[str, Any]:
+def normalise(config: Spec, components: Components) -> dict[str, Any]:
     """Checks every key and type. Equal settings come out as equal plain data, however they were typed."""
     result = {}
     for group in GROUPS:
@@ -53,127 +47,179 @@ def normalise(config: Spec) -> dict[str, Any]:
         if group in _SETTINGS:
             result[group] = asdict(construct(group, _SETTINGS[group], spec))
             continue
+        components.refresh(spec)
         own, shared = split_dataset(spec) if group == "dataset" else (spec, {})
         values = arguments(group, target_of(group, spec), own, also=shared)
         result[group] = {TARGET: spec[TARGET], **values}
         if group == "dataset":
             result[group] |= asdict(construct(group, Selection, shared))
-    return json.loads(json.dumps(result, default=str))
+    result = json.loads(json.dumps(result, default=str))
+    if result["schedule"]["name"] == MODEL:
+        result["schedule"]["name"] = components.model(result["model"]).schedule
+    return result
+
+
+def with_setting(config: Spec, key: str, value: Any) -> dict[str, Any]:
+    group, _, name = key.partition(".")
+    return {**config, group: {**config[group], name: value}}
 
 
 class Point:
-    def __init__(self, config: Spec, parts: Parts) -> None:
+    def __init__(self, config: Spec, components: Components) -> None:
         """`config` comes from `normalise`."""
-        self.config, self.parts = config, parts
+        self.config, self.components = config, components
         self.schedule, self.sampler = Schedule(**config["schedule"]), Sampler(**config["sampler"])
         self.runtime = Runtime(**config["runtime"])
         self.dataset_spec, selection = split_dataset(config["dataset"])
         self.selection = Selection(**selection)
-        self.model: Model = self._part("model", config["model"])
-        self.evaluator: Evaluator = self._part("evaluator", config["evaluator"])
-
-    def _part(self, group: str, spec: Spec) -> Any:
-        return self.parts.once([group, spec], lambda: build(group, spec))
+        self.model, self.evaluator = components.model(config["model"]), components.evaluator(config["evaluator"])
+        self.task = task_of(self.model.gives)
 
     @cached_property
     def items(self) -> Items:
-        choice = self.selection.limit, self.selection.part
-        dataset = self._part("dataset", self.dataset_spec)
-        return self.parts.once(["items", self.dataset_spec, choice], lambda: Items(dataset, *choice))
+        return self.components.items(self.dataset_spec, self.selection.limit, self.selection.part)
 
-    @property
-    def hazes(self) -> list[float]:
-        """The copies of an item that are sampled. The last is the one that the point is about."""
-        clean = [0.0] if getattr(self.evaluator, "needs_clean", False) and self.selection.haze else []
-        return [*clean, self.selection.haze]
+    @cached_property
+    def takes(self) -> str:
+        """Of the inputs that the model can take, the one that the data set has."""
+        for takes in self.model.takes:
+            if takes in self.items.dataset.provides:
+                return takes
+        inputs, choices = (" or ".join(names[takes] for takes in self.model.takes) for names in (_INPUTS, _DATASETS))
+        raise UserError(f"the model takes {inputs}, which the dataset does not provide; choose dataset={choices}")
 
     @property
     def reads_truth(self) -> bool:
-        needs = self.evaluator.needs if is_builtin(self.config["evaluator"]) else self.items.dataset.provides
-        return bool(set(needs) - _INPUTS)
+        needs = self.evaluator.needs if self.evaluator.is_own else self.items.dataset.provides
+        return bool(needs - set(INPUTS))
 
     @property
     def is_baseline(self) -> bool:
-        return self.schedule.at_rest() and self.schedule.name == getattr(self.model, "schedule", "scaled_linear")
+        return self.schedule.at_rest() and self.schedule.name == self.model.schedule
 
     @property
     def thresholds(self) -> dict[str, float]:
-        defaults, chosen = getattr(self.model, "thresholds", {}), getattr(self.evaluator, "thresholds", {})
-        if unknown := chosen.keys() - defaults.keys():
-            raise UserError(f"evaluator.{min(unknown)} is set, but the model has no such threshold; set it to null")
-        return defaults | chosen
+        return {**self.model.thresholds, **self.evaluator.thresholds}
 
     @property
-    def controls(self) -> list[tuple[str, float]]:
-        """The other thresholds under which a baseline is scored too."""
-        controls = getattr(self.evaluator, "controls", None)
-        return controls(self.thresholds) if controls and self.is_baseline and self.thresholds else []
+    def samples_per_item(self) -> int:
+        return self.sampler.ensemble * self.evaluator.needs_samples
+
+    def control(self, key: str, value: float) -> "Point":
+        """The same samples under another threshold."""
+        return Point(with_setting(self.config, f"evaluator.{key}", value), self.components)
+
+    def off_default(self) -> list[str]:
+        """The keys whose values a reader would not assume."""
+        keys = [f"dataset.{key}" for key in off_default(Selection, asdict(self.selection))]
+        for group in GROUPS:
+            spec = self.dataset_spec if group == "dataset" else self.config[group]
+            keys += [f"{group}.{key}" for key in off_default(_SETTINGS.get(group) or target_of(group, spec), spec)]
+        return [key for key in keys if key != "schedule.name"]
 
     def batch_size(self, device: str) -> int:
-        return self.runtime.batch_size or getattr(self.model, "batch_sizes", _BATCH_SIZES).get(device, 1)
+        return self.runtime.batch_size or self.model.batch_sizes.get(device, 1)
 
-    def crew(self) -> Crew:
-        batches = math.ceil(len(self.items.ids) / self.batch_size("cpu"))
-        return self.runtime.crew(min(getattr(self.model, "cpu_workers", 1), batches))
+    def placement(self) -> Placement:
+        batches = math.ceil(len(self.items.ids) * self.samples_per_item / self.batch_size("cpu"))
+        return self.runtime.placement(min(self.model.cpu_workers, batches, len(self.items.ids)))
 
     def check(self, fetch: bool) -> None:
         """All that can be known without loading a network. With `fetch`, Hub files are downloaded if need be."""
+        self._check_settings()
+        self._check_data()
+        first_time = self.components.first_time
+        if self.items.dataset.check and first_time("check", self.config["dataset"] | {"haze": 0}):
+            self.items.dataset.check(self.items.ids)
+        if first_time("check", self.config["model"]):
+            self.model.check(fetch)
+        self.model.accepts(self.takes, self.schedule, self.sampler)
+        if first_time("check", without_thresholds(self.config["evaluator"])):
+            self.evaluator.check(fetch)
+
+    def _check_settings(self) -> None:
         model, evaluator = self.model, self.evaluator
         try:
-            self.sampler.plan(self.schedule)
+            if not model.is_pipeline:
+                self.sampler.plan(self.schedule, own=model.levels)
+            elif self.schedule.name != MODEL:
+                self.schedule.table()
         except (ValueError, ImportError, AttributeError) as error:
             raise UserError(one_line(error)) from error
-        if evaluator.takes not in (None, model.gives):
+        if evaluator.takes and model.gives not in evaluator.takes:
             raise UserError(
-                f"the evaluator scores {evaluator.takes}, but the model gives {model.gives}; "
-                f"choose evaluator={_EVALUATORS.get(model.gives, 'none, or one for that model')}"
+                f"the evaluator scores {' or '.join(evaluator.takes)}, but the model gives {model.gives}; "
+                f"choose evaluator={self.task.evaluators}"
             )
-        provides = self.items.dataset.provides
-        if model.takes not in provides:
-            choices = _DATASETS.get(model.takes, "one that does")
+        if unknown := evaluator.thresholds.keys() - model.thresholds.keys():
+            raise UserError(f"evaluator.{min(unknown)} is set, but the model has no such threshold; set it to null")
+        if self.sampler.ensemble > 1 and not self.task.merge:
+            raise UserError(f"sampler.ensemble cannot merge what this model gives ({model.gives}); set it to 1")
+
+    def _check_data(self) -> None:
+        takes, provides = self.takes, self.items.dataset.provides
+        if lacking := self.evaluator.needs - provides:
+            what = _INPUTS.get(min(lacking), f"{min(lacking)} ground truth")
             raise UserError(
-                f"the model takes {model.takes}s, which the dataset does not provide; choose dataset={choices}"
+                f"the evaluator needs {what}, which the dataset does not provide; add them, or choose "
+                f"evaluator={'none or consistency' if takes == 'image' else 'distribution or none'}"
             )
-        if lacking := set(evaluator.needs) - set(provides):
-            raise UserError(
-                f"the evaluator needs {min(lacking)} ground truth, which the dataset does not provide; "
-                "add labels, or choose evaluator=none or consistency"
-            )
-        if self.selection.haze and model.takes != "image":
-            raise UserError("dataset.haze applies to images, not to prompts; remove it")
-        if self.sampler.noise == "shared" and self.dataset_spec.get("images_per_prompt", 1) > 1:
-            raise UserError("sampler.noise=shared makes all images of a prompt the same; set sampler.noise=per_item")
-        _ = self.thresholds
-        self.parts.once(["files", id(self.items)], self.items.check)
-        for group, part in (("model", model), ("evaluator", evaluator)):
-            if check := getattr(part, "check", None):
-                self.parts.once(["check", self.config[group]], lambda check=check: check(fetch))  # type: ignore[misc]
+        if self.selection.haze and takes != "image":
+            raise UserError(f"dataset.haze applies to images, not to {_INPUTS[takes]}; remove it")
+        alike = self.dataset_spec.get("images_per_prompt", 1) > 1 or (takes == NOTHING and len(self.items.ids) > 1)
+        if self.sampler.noise == "shared" and alike and (takes != NOTHING or self.evaluator.metrics):
+            raise UserError("sampler.noise=shared makes all images of an input the same; set sampler.noise=per_item")
 
-    def _identity(self, group: str, part: Any) -> tuple[Any, Any]:
-        """Its code, and its fingerprint. A user's class counts with all arguments unless it wrote its own."""
-        spec, fingerprint = self.config[group], getattr(part, "fingerprint", None)
+    def each_item(self) -> Iterator[Item]:
+        """Files are hashed as their turn comes, so that a large folder starts at once."""
+        dataset, with_truth = self.components.dataset(self.dataset_spec), self.reads_truth
+        for row, id_ in enumerate(self.items.ids):
+            yield Item(row, id_, dataset.key("input", id_), dataset.key("truth", id_) if with_truth else None)
 
-        def identify() -> tuple[Any, Any]:
-            trusted = fingerprint and (is_builtin(spec) or not fingerprint.__module__.startswith("noiseknob."))
-            return code_identity(spec) if trusted else argument_identity(spec), fingerprint and fingerprint()
+    @cached_property
+    def makers(self) -> Makers:
+        """Arguments count here too, so that one which a built-in class's fingerprint forgets is still noticed."""
+        scoring, reading = without_thresholds(self.config["evaluator"]), self.components.dataset(self.dataset_spec)
+        sampling_code = digest([own_source()[0], reading.identity.code, _plain_arguments(self.config["model"])])
+        return Makers(
+            self.components.identity(self.config["model"], self.model.fingerprint),
+            self.components.identity(scoring, self.evaluator.fingerprint),
+            sampling_code,
+            digest(_plain_arguments(scoring)),
+        )
 
-        return self.parts.once(["identity", spec], identify)
+    def store(self, folder: Path, precision: str) -> PointStore:
+        makers, model = self.makers, self.model
+        post = self.thresholds, self.evaluator.vote_th, self.task.dear_outputs
+        keys = shelf_keys(makers, model, self.schedule, self.sampler, precision, *post)
+        dear = ("encodings", "samples", *(["outputs"] if self.task.dear_outputs else []))
+        predictions = "ensembles" if self.sampler.ensemble > 1 else "samples" if model.is_pipeline else "outputs"
+        reading = self.components.dataset(self.dataset_spec).identity
+        watch = Watch([makers.model.watch, makers.evaluator.watch, reading.watch, own_source()[1]])
+        weights = digest(makers.model.code), digest(makers.model.fingerprint)
+        haze = self.selection.haze
+        return PointStore(folder, keys, makers.sampling_code, dear, predictions, precision, haze, weights, watch)
 
-    def shelves(self, precision: str) -> dict[str, str]:
-        """For each stage, a hash of all settings that determine its results. This reads the weights."""
-        code, model = self._identity("model", self.model)
-        model = model if isinstance(model, Fingerprint) else Fingerprint(model)
-        evaluator = self._identity("evaluator", self.evaluator)
-        encodings = digest([SAMPLING_VERSION, code, model.encode, precision])
-        samples = digest([encodings, model.sample, self.schedule.fingerprint(), self.sampler])
-        outputs = digest([samples, model.decode, {key: float(value) for key, value in self.thresholds.items()}])
-        scores = digest([outputs, evaluator])
+    def made_from(self) -> dict[str, str | None]:
+        """Hashes of what two points must share for their difference to mean anything. This reads every item."""
+        items, model, evaluator = list(self.each_item()), self.makers.model, self.makers.evaluator
+        scorer = scoring_source(target_of("evaluator", self.config["evaluator"]).__module__)
         return {
-            "encodings": encodings,
-            "samples": samples,
-            "outputs": outputs,
-            "scores": scores,
-            "controls": digest([scores, self.controls]),
-            "judgements": digest(evaluator),
-            "timings": samples,
+            "inputs": digest([(item.id, item.source) for item in items]),
+            "truth": truth_digest(item.truth for item in items) if self.reads_truth else None,
+            "weights": digest([model.code, model.fingerprint]),
+            "scorer": digest([evaluator.code, evaluator.fingerprint, scorer]),
+            "reference": digest(self.evaluator.reference_key()),
+            "code": own_source()[0],
         }
+
+
+def truth_digest(keys: Iterable[str | None]) -> str:
+    return digest(list(keys))
+
+
+def _plain_arguments(spec: Spec) -> dict[str, Any]:
+    """Those of a built-in class that name no file."""
+    if not str(spec[TARGET]).startswith("noiseknob."):
+        return {}
+    return {key: value for key, value in spec.items() if value is not None and not names_a_path(value)}

@@ -12,117 +12,118 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from noiseknob.errors import PointError, UserError, one_line
-from noiseknob.execution.placement import Crew
-from noiseknob.execution.worker import Station
-from noiseknob.plugins.build import Parts
-from noiseknob.store.point_store import Outcome, Task
+from noiseknob.execution.batch import Batch, BatchResult
+from noiseknob.execution.components import Components
+from noiseknob.execution.placement import Placement
+from noiseknob.execution.worker import Worker
 
 # A terminal or SLURM sends these to every process. The parent alone answers them, and then ends its workers.
 _PARENTS_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
 
 
-def _serve(station: Station, pipe: Connection) -> None:
+def _serve(worker: Worker, pipe: Connection) -> None:
     try:
         while True:
-            task = pipe.recv()
+            batch = pipe.recv()
             try:
-                reply = station.run(task)
+                reply = worker.run(batch)
             except (UserError, PointError) as error:
                 pipe.send(type(error)(str(error)))
             except Exception as error:
                 failure = PointError(f"{type(error).__name__}: {one_line(error)}")
-                failure.add_note(f"In the worker on {station.device}:\n{traceback.format_exc()}")
+                failure.add_note(f"In the worker on {worker.device}:\n{traceback.format_exc()}")
                 pipe.send(failure)
             else:
                 pipe.send(reply)
-    finally:  # The parent is gone, or a model called sys.exit: no lane may be left waiting.
+    finally:  # The parent is gone, or a model called sys.exit: no pipe may be left waiting.
         os._exit(1)
 
 
 def _work(device: str, threads: int, pipes: list[Connection]) -> None:
     for number in _PARENTS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    station = Station(device, threads)
+    worker = Worker(device, threads)
     for pipe in pipes:
-        threading.Thread(target=_serve, args=(station, pipe), daemon=True).start()
+        threading.Thread(target=_serve, args=(worker, pipe), daemon=True).start()
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()  # Also returns when the parent is killed outright.
     os._exit(1)
 
 
-class Workers:
-    def __init__(self, crew: Crew, parts: Parts) -> None:
-        self.crew = crew
-        alone = len(crew.devices) == crew.lanes == 1
-        self._station = Station(crew.devices[0], crew.threads, parts) if alone else None
-        self._lanes: dict[Any, tuple[int, BaseProcess]] = {}
+class WorkerPool:
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        alone = len(placement.devices) == placement.in_flight == 1
+        self._worker = Worker(placement.devices[0], placement.threads) if alone else None
+        self._pipes: dict[Any, tuple[int, BaseProcess]] = {}
 
     def _start(self) -> None:
-        context, lanes = multiprocessing.get_context("spawn"), []
+        context, by_worker = multiprocessing.get_context("spawn"), []
         # Children inherit the mask, which shields them until they can ignore the signals themselves.
         mask = getattr(signal, "pthread_sigmask", lambda how, signals: ())
         before = mask(getattr(signal, "SIG_BLOCK", 0), _PARENTS_SIGNALS)
         try:
-            for number, device in enumerate(self.crew.devices):
-                ours, theirs = zip(*(context.Pipe() for _ in range(self.crew.lanes)), strict=True)
-                process = context.Process(target=_work, args=(device, self.crew.threads, theirs))
+            for number, device in enumerate(self.placement.devices):
+                ours, theirs = zip(*(context.Pipe() for _ in range(self.placement.in_flight)), strict=True)
+                process = context.Process(target=_work, args=(device, self.placement.threads, theirs))
                 process.start()
-                self._lanes.update(dict.fromkeys(ours, (number, process)))
-                lanes.append(ours)
+                self._pipes.update(dict.fromkeys(ours, (number, process)))
+                by_worker.append(ours)
                 for pipe in theirs:
                     pipe.close()
         finally:
             mask(getattr(signal, "SIG_SETMASK", 0), before)
-        # Every worker's first lane comes before any second one, so that a short job still uses every device.
-        self._lanes = {pipe: self._lanes[pipe] for turn in zip(*lanes, strict=True) for pipe in turn}
+        # Every worker's first pipe comes before any second one, so that a short job still uses every device.
+        self._pipes = {pipe: self._pipes[pipe] for turn in zip(*by_worker, strict=True) for pipe in turn}
 
     def close(self) -> None:
-        for pipe, (_, process) in self._lanes.items():
+        for pipe, (_, process) in self._pipes.items():
             process.kill()
             process.join()
             pipe.close()
-        self._lanes = {}
+        self._pipes = {}
 
-    def run(self, tasks: Iterable[Task]) -> Generator[Outcome, None, None]:
-        """Outcomes in any order. After a failure, batches in flight are finished and stored before it is raised."""
-        if self._station:
-            yield from map(self._station.run, tasks)
+    def run(self, batches: Iterable[Batch], components: Components) -> Generator[BatchResult, None, None]:
+        """Results in any order. After a failure, batches in flight are finished and stored before it is raised."""
+        if self._worker:
+            self._worker.components = components
+            yield from map(self._worker.run, batches)
             return
         busy: set[Any] = set()
         failures: list[Exception] = []
         try:
-            for task in tasks:
-                if not self._lanes:
+            for batch in batches:
+                if not self._pipes:
                     self._start()
-                if len(busy) == len(self._lanes):
+                if len(busy) == len(self._pipes):
                     yield from self._collect(busy, failures)
                 if failures:
                     break
-                lane = next(pipe for pipe in self._lanes if pipe not in busy)
-                busy.add(lane)
+                idle = next(pipe for pipe in self._pipes if pipe not in busy)
+                busy.add(idle)
                 with contextlib.suppress(ConnectionError):  # A dead worker is noticed when its reply is awaited.
-                    lane.send(task)
+                    idle.send(batch)
             while busy:
                 yield from self._collect(busy, failures)
         finally:
-            if busy or not all(process.is_alive() for _, process in self._lanes.values()):
+            if busy or not all(process.is_alive() for _, process in self._pipes.values()):
                 self.close()
         if failures:
             raise failures[0]
 
-    def _collect(self, busy: set[Any], failures: list[Exception]) -> Iterator[Outcome]:
+    def _collect(self, busy: set[Any], failures: list[Exception]) -> Iterator[BatchResult]:
         ready: list[Any] = wait(busy)
-        for lane in ready:
-            busy.remove(lane)
+        for pipe in ready:
+            busy.remove(pipe)
             try:
-                reply = lane.recv()
+                reply = pipe.recv()
             except (EOFError, OSError):
-                number, process = self._lanes[lane]
+                number, process = self._pipes[pipe]
                 process.join()
                 hint = ", as when memory runs out" if process.exitcode == -9 else ""
                 reply = PointError(
-                    f"worker {number} on {self.crew.devices[number]} died (exit code {process.exitcode}{hint})"
+                    f"worker {number} on {self.placement.devices[number]} died (exit code {process.exitcode}{hint})"
                 )
             if isinstance(reply, Exception):
                 failures.append(reply)

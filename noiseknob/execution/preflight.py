@@ -14,7 +14,7 @@ class Preflight:
 
     def __init__(self, points: Sequence[Point]) -> None:
         # Data sets with a `check` are the ones that live in files.
-        self._work = dict.fromkeys((p.items, p.reads_truth) for p in points if hasattr(p.items.dataset, "check"))
+        self._work = dict.fromkeys((p.items, p.reads_truth) for p in points if p.items.dataset.check)
         self._error: UserError | None = None
         self._stopped = False
         self._thread = threading.Thread(target=self._read, daemon=True)

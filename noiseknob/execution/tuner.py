@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from noiseknob.errors import UserError
-from noiseknob.execution.planning import Draft, Paths, Request, check_sweep, execute
+from noiseknob.execution.planning import Paths, SweepConfig, check_sweep, execute
+from noiseknob.execution.point import with_setting
 from noiseknob.execution.runner import Runner
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import Sweep
@@ -15,21 +16,16 @@ GRID = (0.8, 1.0, 1.2, 1.4, 1.6)
 REFINEMENTS = 2  # Each tries the midpoints on both sides of the best value so far.
 
 
-def _sweep_of(request: Request, lams: Iterable[float], part: str, out: Path, runner: Runner) -> Sweep:
-    config, choices = request.drafts[0]
-    drafts = [
-        Draft(
-            config | {"schedule": config["schedule"] | {"lam": lam}, "dataset": config["dataset"] | {"part": part}},
-            choices,
-        )
-        for lam in lams
-    ]
-    return check_sweep(replace(request, drafts=drafts, paths=Paths(out, request.paths.cache)), runner.parts)
+def _sweep_of(request: SweepConfig, lams: Iterable[float], part: str, out: Path, runner: Runner) -> Sweep:
+    config = with_setting(request.points[0], "dataset.part", part)
+    points = [with_setting(config, "schedule.lam", lam) for lam in lams]
+    paths = Paths(out, request.paths.cache)
+    return check_sweep(replace(request, points=points, paths=paths, controls=part == "report"), runner.components)
 
 
-def tune(request: Request, metric_name: str | None, runner: Runner) -> tuple[Sweep, dict[float, float]]:
+def tune(request: SweepConfig, metric_name: str | None, runner: Runner) -> tuple[Sweep, dict[float, float]]:
     """The finished sweep of `lam` 1 and the chosen `lam` on the reporting half, and the search half's scores."""
-    whole = check_sweep(request, runner.parts)
+    whole = check_sweep(request, runner.components)
     if others := whole.swept[1:]:
         raise UserError(f"tune searches schedule.lam alone; give {others[0]} one value")
     metrics = {metric.name: metric for metric in whole.points[0].metrics}

@@ -2,9 +2,7 @@
 
 import difflib
 import inspect
-import os
 import pkgutil
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -13,7 +11,6 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from noiseknob.errors import UserError, one_line
-from noiseknob.files import digest, digest_path
 
 T = TypeVar("T")
 Spec = Mapping[str, Any]
@@ -94,40 +91,9 @@ def build(group: str, spec: Spec) -> Any:
     return construct(group, target_of(group, spec), spec)
 
 
-def is_builtin(spec: Spec) -> bool:
-    return str(spec[TARGET]).startswith("noiseknob.")
-
-
-def code_identity(spec: Spec) -> list[str]:
-    """A user's class counts with its source file, so that an edit is never served from the store."""
-    target = target_of("", spec)
-    if is_builtin(spec):
-        return [target.__name__]
-    modules = dict.fromkeys(kind.__module__ for kind in getattr(target, "__mro__", [target]))
-    files = [getattr(sys.modules[name], "__file__", None) for name in modules if not name.startswith("noiseknob.")]
-    return [target.__name__, *(digest_path(Path(file)) for file in files if file)]
-
-
-def argument_identity(value: Any) -> Any:
-    """For classes without a `fingerprint`: their arguments, with the content of any file or folder in its place."""
-    if isinstance(value, Mapping):
-        return {key: code_identity(value) if key == TARGET else argument_identity(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [argument_identity(item) for item in value]
-    if isinstance(value, str) and value.strip("./~"):  # A bare "/" or "." is a separator, not a folder to hash.
-        path = os.path.expanduser(value)  # noqa: PTH111 (Path raises on an unknown user, and on long text)
-        return digest_path(Path(path)) if os.path.exists(path) else value  # noqa: PTH110
-    return value
-
-
-class Parts:
-    """What one command has built or hashed so far. A sweep's points share it."""
-
-    def __init__(self) -> None:
-        self._made: dict[str, Any] = {}
-
-    def once(self, key: Any, make: Callable[[], T]) -> T:
-        name = digest(key)
-        if name not in self._made:
-            self._made[name] = make()
-        return self._made[name]
+def off_default(target: Callable[..., Any], values: Spec) -> list[str]:
+    """The keys whose values are not those that `target` assumes."""
+    defaults = {key: parameter.default for key, parameter in _parameters(target).items()}
+    return [
+        key for key, value in values.items() if key != TARGET and value != defaults.get(key, inspect.Parameter.empty)
+    ]

@@ -13,7 +13,7 @@ from noiseknob.schedules.knobs import Schedule
 from noiseknob.stats.bootstrap import Interval, metric_difference
 from noiseknob.stats.metrics import Floats, Metric
 from noiseknob.sweeps.results import Result, results_of
-from noiseknob.sweeps.sweep import Frozen, Sweep
+from noiseknob.sweeps.sweep import PointSpec, Sweep
 
 T = TypeVar("T")
 SEED = "sampler.seed"
@@ -44,7 +44,7 @@ class Row:
     best: bool = False
 
     @property
-    def point(self) -> Frozen:
+    def point(self) -> PointSpec:
         return self.results[0].point
 
     @property
@@ -98,7 +98,7 @@ class Row:
         return {m.name: metric_difference(m, self.terms(m), other.terms(m), groups) for m in shared}
 
 
-def _flat(point: Frozen) -> Iterator[str]:
+def _flat(point: PointSpec) -> Iterator[str]:
     for group, spec in point.config.items():
         yield from (f"{group}.{key}" for key in spec if group != "runtime" or key == "precision")
 

@@ -53,7 +53,7 @@ def noised_labels(comparison: Comparison) -> Figure | None:
         noise = np.random.default_rng(0).standard_normal(clean.shape)
         lam = max((row.point.setting("schedule.lam") for row in views), key=lambda lam: abs(lam - 1))
         lams, steps = (1.0, 1.3 if lam == 1 else lam), (0, 100, 250, 500, 750, 999)
-        tables = [Schedule(lam=lam).powered()[list(steps)] for lam in lams]
+        tables = [Schedule(lam=lam).powered(Schedule().table()[list(steps)], np.array(steps)) for lam in lams]
         cells = [[((a**0.5 * clean + (1 - a) ** 0.5 * noise + 1) / 2).clip(0, 1) for a in table] for table in tables]
         return grid(cells, [f"lam={lam}" for lam in lams], [f"t={t}" for t in steps])
     return None

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from noiseknob.datasets.base import Picture, present
-from noiseknob.files import write
 from noiseknob.reports.compare import Comparison, Row, describe
 from noiseknob.reports.examples import View, anchors, colour, photo_views, prompt_views, seen_by
 from noiseknob.reports.findings import findings, unfinished
@@ -105,7 +104,7 @@ def _prompts(comparison: Comparison) -> list[dict[str, Any]]:
     ]
 
 
-def write_page(comparison: Comparison, tables: Sequence[Table], plots: Sequence[Plot], path: Path) -> None:
+def page(comparison: Comparison, tables: Sequence[Table], plots: Sequence[Plot]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
     )
@@ -115,7 +114,7 @@ def write_page(comparison: Comparison, tables: Sequence[Table], plots: Sequence[
         for key in (*point.choices, "sampler.steps", "sampler.seed")
         if key not in comparison.keys
     }
-    page = templates.get_template("report.html").render(
+    return templates.get_template("report.html").render(
         title=comparison.sweeps[0].experiment.get("title", f"{point.choices['model']} on {point.choices['dataset']}"),
         setup=describe(shared),
         tables=tables,
@@ -125,4 +124,3 @@ def write_page(comparison: Comparison, tables: Sequence[Table], plots: Sequence[
         viewer=_viewer(comparison),
         prompts=_prompts(comparison),
     )
-    write(path, page)

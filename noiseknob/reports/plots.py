@@ -142,7 +142,7 @@ def _schedules(rows: Sequence[Row], as_snr: bool) -> Figure:
     powered = sorted((s for s in used if s.lam != 1 and s.name in TABLES), key=lambda schedule: schedule.lam)
     axes = _axes("timestep", "log10 SNR" if as_snr else "alpha_bar")
     for schedule in dict.fromkeys([*map(Schedule, TABLES), *powered[:1], *powered[-1:]]):
-        a = schedule.powered()
+        a = schedule.powered(schedule.table(), np.arange(len(schedule.table())))
         label = schedule.name + (f", lam={schedule.lam}" if schedule.lam != 1 else "")
         if schedule.t_min > 0 or schedule.t_max < len(a) - 1:
             label += f" on {schedule.t_min} to {schedule.t_max}"

@@ -5,12 +5,10 @@ import io
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from noiseknob.files import write
 from noiseknob.reports.compare import Comparison, Row
 from noiseknob.stats.bootstrap import NO_INTERVAL
 
@@ -46,7 +44,7 @@ def _inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
 
 
-def write_csv(comparison: Comparison, rows: Sequence[Row], path: Path) -> None:
+def csv_text(comparison: Comparison, rows: Sequence[Row]) -> str:
     records = []
     for row in rows:
         cells = row.labels | record(comparison, row) | ({"judge": row.point.judge} if row.point.judge else {})
@@ -58,7 +56,7 @@ def write_csv(comparison: Comparison, rows: Sequence[Row], path: Path) -> None:
     writer = csv.DictWriter(text, list(dict.fromkeys(key for cells in records for key in cells)), lineterminator="\n")
     writer.writeheader()
     writer.writerows(records)
-    write(path, text.getvalue())
+    return text.getvalue()
 
 
 def _labels(row: Row) -> dict[str, str]:

@@ -1,16 +1,18 @@
-"""A schedule: one `alpha_bar` table, and the knobs that change it or scale the network's output."""
+"""A schedule: noise levels, and the knobs that change them or scale the network's output."""
 
 import math
 import pkgutil
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from noiseknob.schedules.tables import TABLES, TRAIN_STEPS, Table
+from noiseknob.schedules.tables import TABLES, TRAIN_STEPS, Table, checked_table
 
 KNOBS = ("lam", "eps_scale", "tsr_k")  # Each is at rest at 1.
 LAM_OPTIONS = ("apply", "t_min", "t_max")  # These do nothing while `lam` is at rest.
+MODEL = "model"  # As a schedule's name: the levels that the model was trained on.
 
 
 def check_knob(name: str, value: float) -> None:
@@ -26,7 +28,9 @@ def power(alpha_bar: Table, lam: float) -> Table:
 
 @dataclass(frozen=True)
 class Schedule:
-    name: str = "scaled_linear"  # One of TABLES, or the dotted name of a function that returns a table.
+    """The knobs act on any levels `a`, given as `alpha_bar`, at timesteps `t` on a scale of 0 to 999."""
+
+    name: str = "scaled_linear"  # MODEL, one of TABLES, or the dotted name of a function that returns a table.
     lam: float = 1.0
     apply: Literal["table", "x0"] = "table"
     t_min: int = 0
@@ -39,35 +43,32 @@ class Schedule:
             check_knob(f"schedule.{knob}", getattr(self, knob))
         if not 0 <= self.t_min <= self.t_max <= TRAIN_STEPS:
             raise ValueError(f"schedule.t_min and schedule.t_max must lie in order between 0 and {TRAIN_STEPS - 1}")
-        if self.name not in TABLES and "." not in self.name:
-            raise ValueError(f"schedule.name must be one of {', '.join(TABLES)}, or a function's dotted name")
+        if self.name not in (MODEL, *TABLES) and "." not in self.name:
+            raise ValueError(f"schedule.name must be {MODEL}, {', '.join(TABLES)}, or a function's dotted name")
 
     def at_rest(self) -> bool:
         return all(getattr(self, knob) == 1 for knob in KNOBS)
 
-    def table(self) -> Table:
-        """`alpha_bar` before any knob."""
-        table = np.asarray((TABLES.get(self.name) or pkgutil.resolve_name(self.name))(), np.float64)
-        if table.shape != (TRAIN_STEPS,) or not ((table > 0) & (table < 1)).all():
-            raise ValueError(f"schedule.name={self.name} must return {TRAIN_STEPS} values between 0 and 1")
-        return table
+    def table(self, own: Table | None = None) -> Table:
+        """`alpha_bar` at each training timestep, before any knob. `own` is the model's, if it has no name."""
+        if self.name == MODEL:
+            return checked_table(own, "model.schedule")
+        return checked_table((TABLES.get(self.name) or pkgutil.resolve_name(self.name))(), f"schedule.name={self.name}")
 
-    def powered(self) -> Table:
-        """`alpha_bar ** lam` from `t_min` to `t_max`, and `alpha_bar` elsewhere."""
-        table, acts = self.table().copy(), slice(self.t_min, self.t_max + 1)
-        table[acts] = power(table[acts], self.lam)
-        return table
+    def acts(self, t: NDArray[Any]) -> NDArray[np.bool_]:
+        """Whether each timestep lies in the range of `lam`."""
+        whole = np.clip(np.floor(t), 0, TRAIN_STEPS - 1)
+        return (self.t_min <= whole) & (whole <= self.t_max)
 
-    def stepping(self) -> Table:
-        """The table that puts the noise back for the next step: where the two readings differ."""
-        return self.powered() if self.apply == "table" else self.table()
+    def powered(self, a: Table, t: NDArray[Any]) -> Table:
+        """`a ** lam` from `t_min` to `t_max`, and `a` elsewhere."""
+        return np.where(self.acts(t), power(a, self.lam), a)
 
-    def eps_gain(self) -> Table:
+    def stepping(self, a: Table, t: NDArray[Any]) -> Table:
+        """The levels that put the noise back for the next step: where the two readings differ."""
+        return self.powered(a, t) if self.apply == "table" else a
+
+    def eps_gain(self, a: Table, t: NDArray[Any]) -> Table:
         """The factor on the predicted noise: epsilon scaling, and temporal score rescaling with s = 1."""
-        a = self.stepping()
+        a = self.stepping(a, t)
         return (a + (1 - a)) / (a / self.tsr_k + (1 - a)) / self.eps_scale
-
-    def fingerprint(self) -> dict[str, Any]:
-        """What determines a sample."""
-        fields = {key: value for key, value in asdict(self).items() if self.lam != 1 or key not in LAM_OPTIONS}
-        return fields if self.name in TABLES else fields | {"name": self.table()}

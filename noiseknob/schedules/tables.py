@@ -1,5 +1,7 @@
 """The `alpha_bar` tables: float64, one entry for each training timestep."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +16,11 @@ def scaled_linear() -> Table:
     return np.cumprod(1 - np.linspace(BETA_START**0.5, BETA_END**0.5, TRAIN_STEPS) ** 2)
 
 
+def linear() -> Table:
+    """The schedule of DDPM (Ho et al., arXiv:2006.11239)."""
+    return np.cumprod(1 - np.linspace(0.0001, 0.02, TRAIN_STEPS), dtype=np.float64)
+
+
 def cosine() -> Table:
     """Nichol and Dhariwal's squared cosine, with offset 0.008 and betas capped at 0.999."""
     curve = np.cos((np.linspace(0, 1, TRAIN_STEPS + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
@@ -26,4 +33,11 @@ def geodiff_sigmoid() -> Table:
     return np.cumprod(1 - (BETA_START + ramp * (BETA_END - BETA_START)))
 
 
-TABLES = {table.__name__: table for table in (scaled_linear, cosine, geodiff_sigmoid)}
+TABLES = {table.__name__: table for table in (scaled_linear, cosine, geodiff_sigmoid, linear)}
+
+
+def checked_table(values: Any, source: str) -> Table:
+    table = np.asarray(values, np.float64)
+    if table.ndim != 1 or not len(table) or not ((table > 0) & (table < 1)).all() or table[0] < table[-1]:
+        raise ValueError(f"{source} must give alpha_bar for each timestep: falling values between 0 and 1")
+    return table

@@ -1,4 +1,4 @@
-"""Metrics as data: each is a ratio of sums over items, so that it can be pooled and resampled."""
+"""Metrics as data. Most are ratios of sums over items, so that they can be pooled and resampled."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,9 +23,10 @@ class Metric:
     scale: float = 1.0
     if_empty: float | None = None  # The value where the denominator is 0.
     digits: int = 3  # In tables; results.csv keeps full precision.
+    over_set: bool = False  # True for a SetMetric, which has no columns or terms.
 
     def columns(self) -> list[str]:
-        return [*(self.numerator or [self.name]), *self.denominator]
+        return [] if self.over_set else [*(self.numerator or [self.name]), *self.denominator]
 
     def terms(self, columns: Mapping[str, Floats]) -> Floats:
         """(..., 2): each item's numerator and denominator, both NaN where the item has no score."""
@@ -42,3 +43,24 @@ class Metric:
 
     def value(self, columns: Mapping[str, Floats]) -> float:
         return float(self.ratio(np.nansum(self.terms(columns), 0)))
+
+
+@dataclass(frozen=True)
+class SetMetric(Metric):
+    """A metric of all items' features at once, such as KID. The evaluator's `score_set` computes it."""
+
+    over_set: bool = True
+
+
+@dataclass(frozen=True)
+class SetScore:
+    """A SetMetric's value at one point.
+
+    With influences it gets a paired interval: to first order, its error is the mean of the items' influences plus the
+    mean of the reference pictures', each less its expectation.
+    """
+
+    value: float | None
+    reason: str = ""  # Why there is no value.
+    by_item: Floats | None = None  # In a sweep's folder: one for each item, NaN where that has no features.
+    by_reference: Floats | None = None

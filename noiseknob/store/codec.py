@@ -1,14 +1,21 @@
-"""Predictions as bytes: PNG where that is lossless, otherwise .npy, and nothing for a blanked image."""
+"""Results as bytes."""
 
+import base64
 import io
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from safetensors.numpy import load, save
+
+from noiseknob.stats.metrics import SetScore
 
 
 def pack(output: NDArray[Any] | None) -> bytes:
+    """PNG where that is lossless, otherwise .npy, and nothing for a blanked image."""
     if output is None:
         return b""
     file = io.BytesIO()
@@ -27,3 +34,43 @@ def unpack(content: bytes) -> NDArray[Any]:
     if suffix(content) == ".png":
         return np.asarray(Image.open(io.BytesIO(content), formats=["PNG"]))
     return np.load(io.BytesIO(content), allow_pickle=False)
+
+
+def numbers(content: bytes) -> NDArray[Any]:
+    """What to compare of a packed array, or of the named arrays of an encoding or a sample."""
+    if content.startswith((b"\x89PNG", b"\x93NUMPY")):
+        return unpack(content)
+    arrays = load(content) if content else {}
+    return np.concatenate([[], *(arrays[name].ravel() for name in sorted(arrays) if name != "size")])
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, default=lambda array: array.tolist()).encode()
+
+
+def vector_to_text(vector: Any) -> str:
+    """A quarter the size of the same numbers in JSON, and far quicker to read."""
+    return base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
+
+
+def text_to_vector(text: str) -> NDArray[np.float32]:
+    return np.frombuffer(base64.b64decode(text), "<f4")
+
+
+def pack_set_scores(scores: Mapping[str, SetScore]) -> bytes:
+    values = to_json({name: [score.value, score.reason] for name, score in scores.items()})
+    influences = {
+        f"{by}/{name}": np.ascontiguousarray(array, np.float64)
+        for name, score in scores.items()
+        for by, array in (("item", score.by_item), ("reference", score.by_reference))
+        if array is not None
+    }
+    return save({"values": np.frombuffer(values, np.uint8), **influences})
+
+
+def unpack_set_scores(content: bytes) -> dict[str, SetScore]:
+    arrays = load(content)
+    return {
+        name: SetScore(value, reason, arrays.get(f"item/{name}"), arrays.get(f"reference/{name}"))
+        for name, (value, reason) in json.loads(arrays["values"].tobytes()).items()
+    }

@@ -1,78 +1,63 @@
-"""What the runner and its workers hand to each other, and the keys under which an item's results are stored."""
+"""One point's part of the store."""
 
-from collections import Counter
-from dataclasses import dataclass
+import json
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from noiseknob.files import digest
+from noiseknob.store import codec
+from noiseknob.store.keys import Item, Sample, sample_key, score_key
+from noiseknob.store.recheck import TOLERANCES, RecheckedShelf
 from noiseknob.store.shelf import Shelf
+from noiseknob.watch import Watch
 
 
-@dataclass(frozen=True)
-class Job:
-    """A point as plain data, from which a worker builds its own model."""
-
-    id: str
-    config: Any
-    store: Path
-    shelves: dict[str, str]
-    precision: str
-    batch_size: int
-    hazes: list[float]
-    has_controls: bool
-
-
-class Entry(NamedTuple):
-    row: int
-    id: str
-    source: str  # The hash of the input's content.
-    truth: str | None  # The hash of the ground truth's content, if the evaluator reads it.
-
-
-class Task(NamedTuple):
-    job: Job
-    entries: list[Entry]
-    remaining: int  # At most this many more items will come to this worker in this command.
-
-
-class Done(NamedTuple):
-    entry: Entry
+class ItemResult(NamedTuple):
+    item: Item
     output: bytes
     score: bytes
-    controls: bytes | None
+    controls: Sequence[bytes] = ()  # Its score under each control.
 
 
-class Outcome(NamedTuple):
-    done: list[Done]
-    work: Counter[str]  # What was computed rather than found, and the milliseconds spent sampling.
-    device: str | None
+@dataclass
+class PointStore:
+    """It is sent to workers, where each opens the shelves for itself."""
 
+    folder: Path
+    keys: dict[str, str]  # For each stage, the hash of its settings.
+    code: str
+    dear: tuple[str, ...]  # The stages that are rechecked when the code changes.
+    predictions: str  # The stage that holds what is scored.
+    precision: str
+    haze: float
+    weights: tuple[str, str]  # The hashes of the model's code and of its fingerprint.
+    watch: Watch
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-class Records:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.shelves = {stage: Shelf(job.store, stage, settings) for stage, settings in job.shelves.items()}
+    def __post_init__(self) -> None:
+        self._shelves: dict[str, Shelf] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shelves": {}}
 
     def __getitem__(self, stage: str) -> Shelf:
-        return self.shelves[stage]
+        if stage not in self._shelves:
+            place = self.folder, stage, self.keys[stage]
+            tolerance = TOLERANCES[self.precision]
+            dear = stage in self.dear
+            self._shelves[stage] = (
+                RecheckedShelf(*place, self.code, codec.numbers, tolerance) if dear else Shelf(*place)
+            )
+        return self._shelves[stage]
 
-    def encoding_key(self, entry: Entry, haze: float) -> str:
-        return digest([entry.source, haze])
+    def reopened(self) -> "PointStore":
+        """A shelf lists its files once. This one also sees what other workers have stored since."""
+        return replace(self, id=uuid.uuid4().hex)
 
-    def sample_key(self, entry: Entry, haze: float) -> str:
-        """Also the key of the sample's output. The id is in it because it seeds the noise."""
-        return digest([entry.id, entry.source, haze])
+    def score(self, item: Item, good: Callable[[Any], bool] | None = None) -> bytes | None:
+        return self["scores"].get(score_key(item, self.haze), lambda row: not good or good(json.loads(row)))
 
-    def score_key(self, entry: Entry) -> str:
-        return digest([entry.id, entry.source, self.job.hazes, entry.truth])
-
-    def finished(self, entry: Entry) -> Done | None:
-        key = self.score_key(entry)
-        if (score := self["scores"].get(key)) is None:
-            return None
-        output = self["outputs"].get(self.sample_key(entry, self.job.hazes[-1]))
-        controls = self["controls"].get(key) if self.job.has_controls else None
-        if output is None or (self.job.has_controls and controls is None):
-            return None
-        return Done(entry, output, score, controls)
+    def prediction(self, item: Item) -> bytes | None:
+        return self[self.predictions].get(sample_key(Sample(item, self.haze)))

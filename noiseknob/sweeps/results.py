@@ -1,92 +1,37 @@
-"""A point's folder: written by the runner, read by everything else."""
+"""Reads a point's folder."""
 
 import contextlib
 import json
-import math
-import platform
-import subprocess
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
-from importlib import metadata
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load
 
-from noiseknob.datasets.selection import Items
 from noiseknob.errors import UserError
-from noiseknob.files import atomic, read_json, write, write_json
-from noiseknob.stats.metrics import Floats
-from noiseknob.store.codec import suffix, unpack
-from noiseknob.store.point_store import Done
-from noiseknob.sweeps.sweep import FORMAT, Frozen, Sweep
+from noiseknob.files import read_json
+from noiseknob.stats.metrics import Floats, SetScore
+from noiseknob.store.codec import unpack, unpack_set_scores
+from noiseknob.sweeps.sweep import PointSpec, Sweep
+from noiseknob.tasks.registry import task_of
 
-_DESCRIPTION = ("id", "group", "category", "image_id", "file")
-_PACKAGES = ("noiseknob", "torch", "diffusers", "transformers", "numpy", "pillow")
-
-
-@cache
-def _environment() -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for name in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    checkout, git = Path(__file__).parents[2], None
-    if (checkout / ".git").exists():
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40"]
-            git = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    return {"versions": versions, "git": git}
+_DESCRIPTION = ("id", "group", "category", "image_id", "file", "judge")
 
 
-class PointWriter:
-    """Takes items in any order. `point.json` comes last, and marks the folder as whole."""
+class ControlScores(NamedTuple):
+    """A baseline's samples under another threshold."""
 
-    def __init__(self, folder: Path, point: Frozen, items: Items, stack: contextlib.ExitStack) -> None:
-        self.folder, self.point, self.items, self.stack = folder, point, items, stack
-        self.scores, self.details = [""] * len(items.ids), [""] * len(items.ids)
-        self.controls: dict[str, list[Floats]] = {}
-        write_json(folder / "config.json", point.config)
-
-    @cached_property
-    def archive(self) -> zipfile.ZipFile:
-        return self.stack.enter_context(
-            zipfile.ZipFile(self.stack.enter_context(atomic(self.folder / "predictions.zip")), "w")
-        )
-
-    def add(self, done: Done) -> None:
-        row, file = done.entry.row, None
-        if done.output:  # Files are named by row, never by a user's text.
-            file = f"{row:06d}{suffix(done.output)}"
-            if self.point.gives == "picture":
-                file = f"images/{file}"
-                write(self.folder / file, done.output)
-            else:
-                self.archive.writestr(file, done.output)
-        score = json.loads(done.score)
-        self.details[row] = json.dumps(score.pop("details", None), separators=(",", ":")) + "\n"
-        self.scores[row] = json.dumps(self.items.describe(done.entry.id) | {"file": file} | score) + "\n"
-        for column, values in json.loads(done.controls or "{}").items():
-            self.controls.setdefault(column, []).append(np.array(values, float))
-
-    def finish(self, controls: list[tuple[str, float]], **facts: Any) -> None:
-        self.stack.close()
-        for name, lines in (("scores.jsonl", self.scores), ("details.jsonl", self.details)):
-            with atomic(self.folder / name) as file:
-                file.writelines(line.encode() for line in lines)
-        columns = {column: np.stack(rows, 1) for column, rows in self.controls.items()}
-        curves: list[dict[str, Any]] = [
-            {"key": key, "value": value}
-            | {metric.name: metric.value({c: rows[n] for c, rows in columns.items()}) for metric in self.point.metrics}
-            for n, (key, value) in enumerate(controls)
-        ]
-        curves = [curve for curve in curves if all(math.isfinite(curve[m.name]) for m in self.point.metrics)]
-        write_json(self.folder / "point.json", {"format": FORMAT, **facts, "controls": curves, **_environment()})
-        (self.folder / "error.txt").unlink(missing_ok=True)
+    key: str
+    value: float
+    metrics: dict[str, float]
+    columns: dict[str, Floats] | None  # For each item. The first release kept none.
 
 
 @dataclass
@@ -110,7 +55,7 @@ def reading(path: Path) -> Iterator[Path]:
     """Turns damage to a file of a sweep's folder into a message."""
     try:
         yield path
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
         raise UserError(
             f"{path} is missing or damaged; run the sweep's command again to remake it from the store"
         ) from error
@@ -119,7 +64,7 @@ def reading(path: Path) -> Iterator[Path]:
 class Result:
     """What is on disk of one point."""
 
-    def __init__(self, sweep: Sweep, point: Frozen) -> None:
+    def __init__(self, sweep: Sweep, point: PointSpec) -> None:
         self.sweep, self.point, self.folder = sweep, point, sweep.point_folder(point)
         self.finished = (self.folder / "point.json").exists()
 
@@ -148,15 +93,52 @@ class Result:
                         scores.columns[key][number] = value
         return scores
 
+    @cached_property
+    def set_scores(self) -> dict[str, SetScore]:
+        if not any(metric.over_set for metric in self.point.metrics):
+            return {}
+        with reading(self.folder / "set_scores.safetensors") as path:
+            return unpack_set_scores(path.read_bytes())
+
+    @cached_property
+    def controls(self) -> list[ControlScores]:
+        """For each threshold, ever stricter."""
+        curves, columns = self.facts["controls"], None
+        if curves and self.made_from:
+            with reading(self.folder / "controls.safetensors") as path:
+                columns = load(path.read_bytes())
+        return [
+            ControlScores(
+                curve["key"],
+                curve["value"],
+                {metric.name: curve[metric.name] for metric in self.point.metrics},
+                columns and {name: rows[n] for name, rows in columns.items()},
+            )
+            for n, curve in enumerate(curves)
+        ]
+
+    @property
+    def made_from(self) -> dict[str, str | None] | None:
+        """Hashes of its inputs, truth, weights, scorer, reference and code. The first release recorded none."""
+        return self.facts.get("made_from")
+
     def details(self, rows: Iterable[int]) -> dict[int, Any]:
+        return self._lines("details.jsonl", rows)
+
+    def confidences(self, rows: Iterable[int]) -> dict[int, dict[int, float]]:
+        """For an ensemble's items, each segment's share of the votes."""
+        lines = self._lines("confidences.jsonl", rows) if self.point.setting("sampler.ensemble") > 1 else {}
+        return {row: {int(id_): share for id_, share in line.items()} for row, line in lines.items()}
+
+    def _lines(self, name: str, rows: Iterable[int]) -> dict[int, Any]:
         wanted = set(rows)
-        with reading(self.folder / "details.jsonl") as path, path.open("rb") as lines:
+        with reading(self.folder / name) as path, path.open("rb") as lines:
             return {number: json.loads(line) for number, line in enumerate(lines) if number in wanted}
 
     def predictions(self, rows: Iterable[int]) -> Iterator[NDArray[Any] | None]:
         """None for a blanked image."""
         files = [self.scores.described["file"][row] for row in rows]
-        if self.point.gives == "picture":
+        if task_of(self.point.gives).loose_files:
             with reading(self.folder / "images"):
                 yield from (unpack((self.folder / "images" / Path(f).name).read_bytes()) if f else None for f in files)
         else:

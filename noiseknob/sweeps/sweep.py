@@ -1,6 +1,5 @@
 """A sweep, checked and frozen in `sweep.json`. Jobs and reports read that file and no YAML."""
 
-import os
 import sys
 import time
 import uuid
@@ -10,30 +9,40 @@ from pathlib import Path
 from typing import Any
 
 from noiseknob.errors import UserError
-from noiseknob.files import digest, read_json, write_json
+from noiseknob.files import read_json, write_json
 from noiseknob.stats.metrics import Metric
+from noiseknob.sweeps.upgrade import upgraded
 
 FORMAT = 1
 MAX_POINTS = 1000
 
 
+def new_id() -> str:
+    return time.strftime("%Y%m%d-%H%M%S-") + uuid.uuid4().hex[:6]
+
+
 @dataclass
-class Frozen:
+class PointSpec:
     """One point: its config, and what a report needs to know without building anything."""
 
+    name: str  # The hash of its config.
     config: dict[str, Any]
     choices: dict[str, str]  # The name chosen in each config group.
     items: int
+    takes: str
     gives: str
     metrics: list[Metric]
     counts: list[str]
     is_baseline: bool
+    has_controls: bool
     judge: str | None
+    off_default: list[str]  # The keys whose values a reader would not assume.
     published: dict[str, float] = field(default_factory=dict)
 
     @property
-    def name(self) -> str:
-        return digest(self.config)[:12]
+    def passes(self) -> int:
+        """Steps times samples, for one item."""
+        return int(self.setting("sampler.steps") * self.setting("sampler.ensemble"))
 
     def setting(self, key: str) -> Any:
         """The value of a key as users type it: `schedule.lam`, or `schedule` for the group's choice."""
@@ -49,46 +58,30 @@ class Frozen:
 class Sweep:
     folder: Path
     store: Path
-    points: list[Frozen]
+    points: list[PointSpec]
     swept: list[str]  # `schedule.lam`, then every other swept key.
     notes: list[str] = field(default_factory=list)
     experiment: dict[str, Any] = field(default_factory=dict)
     logger: dict[str, Any] = field(default_factory=dict)
     import_paths: list[str] = field(default_factory=list)  # Where the user's own classes are.
-    id: str = field(default_factory=lambda: time.strftime("%Y%m%d-%H%M%S-") + uuid.uuid4().hex[:6])
+    command: list[str] = field(default_factory=list)  # As typed. Empty where it was not recorded.
+    id: str = field(default_factory=new_id)
 
-    def point_folder(self, point: Frozen) -> Path:
+    def point_folder(self, point: PointSpec) -> Path:
         return self.folder / "points" / point.name
 
-    def label(self, point: Frozen) -> str:
+    def label(self, point: PointSpec) -> str:
         return " ".join(f"{key}={point.setting(key)}" for key in self.swept)
 
-    def freeze(self) -> None:
-        """Writes `sweep.json`. What an earlier command left in the folder no longer counts as finished."""
-        for key, folder in (("paths.cache", self.store), ("paths.out", self.folder)):
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise UserError(f"{key}={folder} cannot be made ({error.strerror}); choose another folder") from error
-            if not os.access(folder, os.W_OK):
-                raise UserError(f"{key}={folder} is not writable; choose another folder")
-        if (self.folder / "sweep.json").exists():
-            earlier = Sweep.open(self.folder)
-            if [point.name for point in earlier.points] == [point.name for point in self.points]:
-                self.id = earlier.id
-            else:
-                for name in ("sweep.json", "results.csv", "report.html"):
-                    if (self.folder / name).exists():
-                        (self.folder / "replaced" / earlier.id).mkdir(parents=True, exist_ok=True)
-                        (self.folder / name).replace(self.folder / "replaced" / earlier.id / name)
-        for point in self.points:
-            for name in ("point.json", "error.txt"):
-                (self.point_folder(point) / name).unlink(missing_ok=True)
+    def save(self) -> None:
         document = {"format": FORMAT, **asdict(self), "store": str(self.store)}
         del document["folder"]  # The folder may be moved.
-        for entry, point in zip(document["points"], self.points, strict=True):
-            entry["name"] = point.name
         write_json(self.folder / "sweep.json", document)
+
+    def check_current(self) -> None:
+        """A job may outlive its command, and the folder go to another sweep meanwhile."""
+        if not (self.folder / "sweep.json").exists() or read_json(self.folder / "sweep.json").get("id") != self.id:
+            raise UserError(f"{self.folder} now holds another sweep; run this one again with another paths.out")
 
     @classmethod
     def open(cls, folder: Path) -> "Sweep":
@@ -99,13 +92,17 @@ class Sweep:
         try:
             if (version := document.pop("format")) != FORMAT:
                 raise UserError(f"{path} has format {version}, from a later noiseknob; upgrade to open it")
-            for entry in document["points"]:
-                del entry["name"]
-                entry["metrics"] = [Metric(**metric) for metric in entry["metrics"]]
-            points = [Frozen(**entry) for entry in document["points"]]
+            points = [_point_spec(upgraded(entry)) for entry in document["points"]]
             return cls(**document | {"folder": folder.absolute(), "store": Path(document["store"]), "points": points})
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is not a sweep of noiseknob's ({error}); choose another folder") from error
+
+
+def _point_spec(entry: dict[str, Any]) -> PointSpec:
+    if not entry["name"].isalnum():
+        raise TypeError(f"{entry['name']} is no point's name")
+    entry["metrics"] = [Metric(**metric) for metric in entry["metrics"]]
+    return PointSpec(**entry)
 
 
 def make_importable(paths: Sequence[str]) -> None:

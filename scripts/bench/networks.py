@@ -13,6 +13,7 @@ from noiseknob.execution.engine import Engine
 from noiseknob.execution.placement import Runtime
 from noiseknob.files import home
 from noiseknob.machine import keep_freed_memory
+from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import BASE, LDMSeg
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
@@ -56,14 +57,14 @@ def unet(bench: Bench) -> Iterator[str]:
     batch, steps = (32, 50) if GPU else (1, 2)
     if not GPU:
         keep_freed_memory()
-    engine = Engine(LDMSeg(checkpoint, str(base)), DEVICE, "float16" if GPU else "float32", torch.get_num_threads())
+    engine = Engine(
+        Model(LDMSeg(checkpoint, str(base))), DEVICE, "float16" if GPU else "float32", torch.get_num_threads()
+    )
     yield f"on {engine.name}"
-    conditions = np.stack([engine.encode(fixtures.photo(0))] * 2 * batch)
+    conditions = [engine.encode(fixtures.photo(0))] * 2 * batch
     for compiled in (False, True) if GPU else (False,):
         start = time.perf_counter()
-        *_, (latents, seconds) = engine.sample(
-            [""] * 2 * batch, conditions, Schedule(), Sampler(steps), batch, compiled
-        )
+        *_, (latents, seconds) = engine.sample([0] * 2 * batch, conditions, Schedule(), Sampler(steps), batch, compiled)
         rate = len(latents) * steps / seconds
         name, warm_up = "compiled" if compiled else "eager", time.perf_counter() - start - 2 * seconds
         yield f"{name}, batch {len(latents)}: {rate:.3g} image-steps/s (target on an H100: 500)"
@@ -76,12 +77,15 @@ def precision(bench: Bench) -> Iterator[str]:
     checkpoint, base = _weights(bench) if GPU else fixtures.ldmseg(bench.work / "narrow", narrow=True)
     side, sampler = 512 if GPU else 64, Sampler(bench.steps or 50, noise="shared")
     pictures, size = [fixtures.photo(number) for number in range(2)], (fixtures.ROWS, fixtures.COLS)
-    model, stock = LDMSeg(checkpoint, str(base), side), StockLDMSeg(str(checkpoint), str(base), torch.float16, side)
+    model, stock = (
+        Model(LDMSeg(checkpoint, str(base), side)),
+        StockLDMSeg(str(checkpoint), str(base), torch.float16, side),
+    )
 
     def ours(schedule: Schedule, dtype: str) -> tuple[np.ndarray, np.ndarray]:
         engine = Engine(model, DEVICE, dtype, torch.get_num_threads())
-        conditions = np.stack([engine.encode(picture) for picture in pictures])
-        latents = next(engine.sample(["a", "b"], conditions, schedule, sampler, 2))[0]
+        conditions = [engine.encode(picture) for picture in pictures]
+        latents = next(engine.sample([sampler.seed] * 2, conditions, schedule, sampler, 2))[0]
         return latents, np.array([engine.decode(x, size, [model.thresholds])[0] for x in latents])
 
     def gap(result: tuple[np.ndarray, np.ndarray], exact: tuple[np.ndarray, np.ndarray]) -> str:
@@ -93,7 +97,7 @@ def precision(bench: Bench) -> Iterator[str]:
     yield f"{'full-size' if GPU else 'narrow'} network at {side} pixels, against float32:"
     for schedule in map(Schedule, TABLES):
         exact, runtime, half = ours(schedule, "float32"), Runtime(DEVICE, "half"), "not finite"
-        for dtype in runtime.precisions(runtime.crew()):
+        for dtype in runtime.precisions(runtime.placement()):
             with contextlib.suppress(NotFinite):
                 half = gap(ours(schedule, dtype), exact)
                 break

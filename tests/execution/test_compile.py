@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend
 
 from noiseknob.execution.engine import Engine, attention_order
+from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import LDMSeg
 from noiseknob.models.sd.model import StableDiffusion
 from noiseknob.models.unet import tune_layout
@@ -23,18 +24,18 @@ def test_compiled_sampling_is_equal_and_compiles_once(name, reference, sd):
         if name == "ldmseg"
         else StableDiffusion(sd[1].partition("=")[2], image_size=16)
     )
-    engine, rng = Engine(model, "cpu", "float32", 2), np.random.default_rng(0)
+    engine, rng = Engine(Model(model), "cpu", "float32", 2), np.random.default_rng(0)
     sources = list("abcde") if name == "sd15" else rng.integers(256, size=(5, 40, 50, 3), dtype=np.uint8)
-    conditions = np.stack([engine.encode(source) for source in sources])
+    conditions = [engine.encode(source) for source in sources]
 
     def sweep(compile_):
         points = [(Schedule(), Sampler(4)), (Schedule(lam=1.3), Sampler(5, eta=0.5))]
         return np.concatenate(
-            [x for point in points for x, _ in engine.sample(list("abcde"), conditions, *point, 2, compile_)]
+            [x for point in points for x, _ in engine.sample(range(5), conditions, *point, 2, compile_)]
         )
 
     eager = sweep(False)
-    tune_layout(engine.network.unet)
+    tune_layout(engine.loaded.unet)
     torch.compiler.reset()
     counters.clear()
     compiled = sweep(True)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from noiseknob.datasets.images import read_ids, read_photo
 from noiseknob.execution.engine import Engine
+from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import LDMSeg
 from noiseknob.models.ldmseg.network import build_decoder, build_unet
 from noiseknob.models.segmenter import Masks, square_pixels
@@ -33,11 +34,13 @@ def folder(reference):
 
 
 def engine_of(folder, precision="float32"):
-    return Engine(LDMSeg(folder / "ldmseg.pt", str(folder), 128), "cpu", precision, 1)
+    return Engine(Model(LDMSeg(folder / "ldmseg.pt", str(folder), 128)), "cpu", precision, 1)
 
 
 def sampled(engine, conditions, schedule, steps=50):
-    return next(engine.sample(["a", "b"], np.asarray(conditions), schedule, Sampler(steps, noise="shared"), 2))[0]
+    return next(
+        engine.sample([42, 42], [{"condition": np.asarray(c)} for c in conditions], schedule, Sampler(steps), 2)
+    )[0]
 
 
 def test_latents_are_the_official_ones(reference, folder):
@@ -45,7 +48,7 @@ def test_latents_are_the_official_ones(reference, folder):
     photos = [read_photo(path) for path in sorted((reference / "coco/val2017").iterdir())]
     pixels = torch.cat([square_pixels(photo, 128, engine.device) for photo in photos])
     torch.testing.assert_close((pixels + 1) / 2, expected["image"], atol=1e-6, rtol=0)
-    conditions = np.stack([engine.encode(photo) for photo in photos])
+    conditions = np.stack([engine.encode(photo)["condition"] for photo in photos])
     np.testing.assert_allclose(conditions, expected["image_latents"], atol=1e-4, rtol=0)
     for name, schedule in RUNS.items():
         official = expected[f"final_latents/{name}"].numpy()
@@ -54,7 +57,7 @@ def test_latents_are_the_official_ones(reference, folder):
 
 def test_the_gpu_layout_computes_the_same(folder):
     expected, engine = load_file(folder / "tensors.safetensors"), engine_of(folder)
-    tune_layout(engine.network.unet)
+    tune_layout(engine.loaded.unet)
     official = expected["final_latents/lam_1.3"].numpy()
     assert (
         np.abs(sampled(engine, expected["image_latents"], RUNS["lam_1.3"]) - official).max()

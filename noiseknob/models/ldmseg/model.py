@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from noiseknob.files import digest_path
 from noiseknob.hub import HubFiles, component_digest
-from noiseknob.models.base import Fingerprint, Network, check_image_size
+from noiseknob.models.base import Fingerprint, check_image_size
 from noiseknob.models.ldmseg.checkpoint import check_checkpoint
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class LDMSeg:
     base: str = BASE.default
     image_size: int = 512
 
+    stored_as: ClassVar = "LDMSeg"
     takes: ClassVar = "image"
     gives: ClassVar = "segments"
     thresholds: ClassVar = {"mask_th": 0.5, "count_th": 512, "overlap_th": 0.5}
@@ -46,7 +47,7 @@ class LDMSeg:
             sample=[digest_path(self.checkpoint), digest_path(base / "unet/config.json")],
         )
 
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> Network:
+    def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
         from noiseknob.models.ldmseg.network import LDMSegNetwork
 
         return LDMSegNetwork(self.checkpoint, BASE.locate(self.base), self.image_size, device, dtype)

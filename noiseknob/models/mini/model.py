@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from noiseknob.files import digest_path
-from noiseknob.models.base import Fingerprint, Network
+from noiseknob.models.base import Fingerprint
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +17,7 @@ WEIGHTS = Path(__file__).with_name("weights.safetensors")
 class Mini:
     checkpoint: Path | None = None  # Weights from scripts/train_mini.py, in place of the embedded ones.
 
+    stored_as: ClassVar = "Mini"
     takes: ClassVar = "image"
     gives: ClassVar = "segments"
     thresholds: ClassVar = {"mask_th": 0.5, "count_th": 16, "overlap_th": 0.5}
@@ -26,7 +27,7 @@ class Mini:
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(digest_path(self.checkpoint or WEIGHTS))
 
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> Network:
+    def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
         from noiseknob.models.mini.network import MiniSegmenter
 
         return MiniSegmenter(self.checkpoint or WEIGHTS, device, dtype)

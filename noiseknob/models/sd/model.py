@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from noiseknob.errors import UserError, require
 from noiseknob.files import read_json
 from noiseknob.hub import HubFiles, component_digest
-from noiseknob.models.base import Fingerprint, Network, check_image_size
+from noiseknob.models.base import Fingerprint, check_image_size
 from noiseknob.schedules.tables import BETA_END, BETA_START, TRAIN_STEPS
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class StableDiffusion:
     image_size: int = 512
     safety_checker: bool = True  # Where the checkpoint has one.
 
+    stored_as: ClassVar = "StableDiffusion"
     takes: ClassVar = "prompt"
     gives: ClassVar = "picture"
     batch_sizes: ClassVar = {"cpu": 1, "cuda": 16}
@@ -83,7 +84,7 @@ class StableDiffusion:
             decode=[component_digest(folder) for folder in decoders],
         )
 
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> Network:
+    def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
         from noiseknob.models.sd.network import TextToImage
 
         base = BASE.locate(self.base)

@@ -12,6 +12,7 @@ QUESTION = 'Does this picture show "{prompt}"? Answer yes or no.'
 
 @dataclass
 class VQAScore(Judged):
+    stored_as: ClassVar = "VQAScore"
     metrics: ClassVar = (Metric("vqascore"),)
 
     def fingerprint(self) -> Any:
@@ -19,5 +20,9 @@ class VQAScore(Judged):
 
     def score(self, case: Case) -> Row:
         question = QUESTION.format(prompt=case.input)
-        score, reply = Verdict(*case.remember([case.output, question], lambda: self.asked.agree(case.output, question)))
+        score, reply = Verdict(
+            *case.remember(
+                [case.output, question], lambda: self.asked.agree(case.output, question), recheck=not self.base_url
+            )
+        )
         return {"vqascore": score, "details": {"vqascore": reply}}

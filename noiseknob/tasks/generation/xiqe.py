@@ -36,6 +36,7 @@ TURNS = {  # Lowest score, highest score, question. The prompt stays hidden unti
 
 @dataclass
 class XIQE(Judged):
+    stored_as: ClassVar = "XIQE"
     metrics: ClassVar = tuple(Metric(name, digits=2) for name in ("overall", *TURNS))
 
     def fingerprint(self) -> Any:
@@ -47,7 +48,9 @@ class XIQE(Judged):
         for name, (low, high, question) in TURNS.items():
             turns.append(question.format(prompt=case.input) + _ENDING)
             ask = partial(self.asked.rate, case.output, turns, low, high)
-            scores[name], reasoning[name] = Verdict(*case.remember([case.output, turns], ask))
+            scores[name], reasoning[name] = Verdict(
+                *case.remember([case.output, turns], ask, recheck=not self.base_url)
+            )
             turns.append(reasoning[name] or "(no reply)")
         given = [score for score in scores.values() if score is not None]
         return {**scores, "overall": sum(given) if len(given) == len(TURNS) else None, "details": reasoning}

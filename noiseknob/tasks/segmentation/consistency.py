@@ -1,14 +1,12 @@
 """`evaluator=consistency`: how well the masks of a hazy image agree with those of the clean one."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.evaluator import Case, Row
 from noiseknob.tasks.segmentation.matching import VOID, overlaps
 from noiseknob.tasks.thresholds import Thresholds
-
-SCORING_VERSION = 1
 
 
 @dataclass
@@ -27,9 +25,6 @@ class Consistency(Thresholds):
         Metric("pooled_iou", True, {"both": 1}, {"either": 1}),
         Metric("pooled_dice", True, {"both": 2}, {"either": 1, "both": 1}),
     )
-
-    def fingerprint(self) -> Any:
-        return SCORING_VERSION
 
     def score(self, case: Case) -> Row:
         assert case.clean_output is not None

@@ -1,8 +1,9 @@
 """`evaluator=panoptic`: class-agnostic panoptic quality."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from noiseknob.datasets.base import Panoptic, Segment
 from noiseknob.errors import require
@@ -12,7 +13,6 @@ from noiseknob.tasks.segmentation.matching import VOID, Matching, Overlaps, matc
 from noiseknob.tasks.segmentation.official import official_counts
 from noiseknob.tasks.thresholds import Thresholds
 
-SCORING_VERSION = 1
 COUNTS = ("tp", "fp", "fn")
 _SEGMENTS = {"tp": 1, "fp": 0.5, "fn": 0.5}
 METRICS = (
@@ -56,14 +56,19 @@ class PanopticQuality(Thresholds):
         if self.backend == "panopticapi":
             require("panopticapi", "panopticapi", "evaluator.backend=panopticapi")
 
-    def fingerprint(self) -> Any:
-        return [SCORING_VERSION, self.backend]
-
-    def controls(self, thresholds: dict[str, float]) -> list[tuple[str, float]]:
-        """Stricter settings, which trade recall for precision without any knob."""
-        counts = (round(max(thresholds["count_th"], 8) * factor) for factor in (1.375, 2, 4))
-        stricter = [("mask_th", value) for value in (0.7, 0.8, 0.9, 0.95) if value > thresholds["mask_th"]]
-        return [*stricter, *(("count_th", count) for count in counts)]
+    def controls(self, thresholds: Mapping[str, float]) -> dict[str, list[float]]:
+        """Ever stricter settings, which trade recall for precision without any knob."""
+        factors = [1.375, *(factor * 2**doubling for doubling in range(16) for factor in (2, 3))]
+        return (
+            {
+                "mask_th": [
+                    th for th in (0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999) if th > thresholds["mask_th"]
+                ],
+                "count_th": [round(max(thresholds["count_th"], 8) * factor) for factor in factors],
+            }
+            if {"mask_th", "count_th"} <= thresholds.keys()
+            else {}
+        )
 
     def score(self, case: Case) -> Row:
         truth: Panoptic = case.truth

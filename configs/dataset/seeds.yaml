@@ -1,0 +1,2 @@
+_target_: noiseknob.datasets.seeds.Seeds
+limit: 512

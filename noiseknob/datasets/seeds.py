@@ -1,0 +1,16 @@
+"""`dataset=seeds`: items without an input, each a draw of its own."""
+
+from noiseknob.datasets.selection import MAX_ITEMS
+
+
+class Seeds:
+    provides = frozenset({"nothing"})
+
+    def ids(self) -> list[str]:
+        return self.first_ids(MAX_ITEMS + 1)
+
+    def first_ids(self, limit: int) -> list[str]:
+        return [f"{number:07d}" for number in range(limit)]
+
+    def input(self, id_: str) -> None:
+        return None

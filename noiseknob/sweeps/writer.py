@@ -1,0 +1,131 @@
+"""Writes a point's folder. What the folder held stays whole until the new results are."""
+
+import contextlib
+import filecmp
+import json
+import platform
+import shutil
+import subprocess
+import uuid
+import zipfile
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save
+
+from noiseknob.errors import PointError
+from noiseknob.files import atomic, read_json, write, write_json
+from noiseknob.store.codec import suffix, text_to_vector
+from noiseknob.store.point_store import ItemResult
+from noiseknob.sweeps.results import ControlScores
+from noiseknob.sweeps.sweep import FORMAT, PointSpec, Sweep, new_id
+from noiseknob.tasks.registry import task_of
+
+_PACKAGES = ("noiseknob", "torch", "diffusers", "transformers", "numpy", "pillow")
+
+
+@cache
+def _environment() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    checkout, git = Path(__file__).parents[2], None
+    if (checkout / ".git").exists():
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40"]
+            git = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    return {"versions": versions, "git": git}
+
+
+class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
+    """Takes items in any order. `point.json` comes last, and marks the folder as whole."""
+
+    def __init__(self, sweep: Sweep, point: PointSpec, describe: Callable[[str], dict[str, Any]]) -> None:
+        self.sweep, self.point, self.describe = sweep, point, describe
+        self.folder = sweep.folder / "points" / f".{uuid.uuid4().hex}.partial"
+        self._loose_files = task_of(point.gives).loose_files
+        names = ["scores", "details", *(["confidences"] if point.setting("sampler.ensemble") > 1 else [])]
+        self._lines = {name: [""] * point.items for name in names}
+        self._features: NDArray[np.float32] | None = None
+        self._open = contextlib.ExitStack()
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            self._open.__exit__(*error)
+        finally:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    @cached_property
+    def _archive(self) -> zipfile.ZipFile:
+        file = self._open.enter_context(atomic(self.folder / "predictions.zip"))
+        return self._open.enter_context(zipfile.ZipFile(file, "w"))
+
+    def add(self, result: ItemResult) -> None:
+        row, file = result.item.row, None
+        if result.output:  # Files are named by row, never by a user's text.
+            file = f"{row:06d}{suffix(result.output)}"
+            if self._loose_files:
+                file = f"images/{file}"
+                write(self.folder / file, result.output)
+            else:
+                self._archive.writestr(file, result.output)
+        score = json.loads(result.score)
+        if any(metric.over_set for metric in self.point.metrics) and (text := score.pop("features", None)):
+            self._add_features(row, text_to_vector(text))
+        self._lines["details"][row] = json.dumps(score.pop("details", None), separators=(",", ":"))
+        if "confidences" in self._lines:
+            self._lines["confidences"][row] = json.dumps(score.pop("confidence", {}))
+        self._lines["scores"][row] = json.dumps(self.describe(result.item.id) | {"file": file} | score)
+
+    def _add_features(self, row: int, vector: NDArray[np.float32]) -> None:
+        if self._features is None:
+            self._features = np.full((self.point.items, len(vector)), np.nan, np.float32)
+        if len(vector) != self._features.shape[1]:
+            raise PointError("the evaluator's score() returned `features` of different lengths; pad them to one")
+        self._features[row] = vector
+
+    def features(self) -> NDArray[np.float32]:
+        """A row for each item, of NaN where it has none."""
+        return np.empty((self.point.items, 0), np.float32) if self._features is None else self._features
+
+    def finish(self, controls: Sequence[ControlScores], set_scores: bytes | None, **facts: Any) -> None:
+        self._open.close()
+        write_json(self.folder / "config.json", self.point.config)
+        for name, lines in self._lines.items():
+            with atomic(self.folder / f"{name}.jsonl") as file:
+                file.writelines(f"{line}\n".encode() for line in lines)
+        if set_scores:
+            write(self.folder / "set_scores.safetensors", set_scores)
+        if tables := [control.columns for control in controls if control.columns]:
+            stacked = {name: np.stack([table[name] for table in tables]) for name in tables[0]}
+            write(self.folder / "controls.safetensors", save(stacked))
+        curves = [{"key": control.key, "value": control.value, **control.metrics} for control in controls]
+        write_json(self.folder / "point.json", {"format": FORMAT, **facts, "controls": curves, **_environment()})
+        self._move_into_place(facts)
+
+    def _move_into_place(self, facts: dict[str, Any]) -> None:
+        self.sweep.check_current()
+        target = self.sweep.point_folder(self.point)
+        if (target / "point.json").exists() and not self._same_as(target, facts):
+            kept = self.sweep.folder / "replaced" / new_id()
+            write(kept / "sweep.json", (self.sweep.folder / "sweep.json").read_bytes())
+            (kept / "points").mkdir()
+            target.rename(kept / "points" / target.name)
+        files = [path for path in self.folder.rglob("*") if path.is_file()]
+        for path in sorted(files, key=lambda path: path.name == "point.json"):
+            moved = target / path.relative_to(self.folder)
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(moved)
+        (target / "error.txt").unlink(missing_ok=True)
+
+    def _same_as(self, target: Path, facts: dict[str, Any]) -> bool:
+        """Another precision, or a judge that was asked again, gives other results from the same settings."""
+        earlier, scores = read_json(target / "point.json"), target / "scores.jsonl"
+        same_scores = not scores.exists() or filecmp.cmp(scores, self.folder / scores.name, shallow=False)
+        return same_scores and all(earlier.get(fact) == facts[fact] for fact in ("precision", "made_from"))

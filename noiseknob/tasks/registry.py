@@ -1,0 +1,11 @@
+"""The tasks, by what a model `gives`."""
+
+from noiseknob.tasks.base import Task
+from noiseknob.tasks.generation.task import GENERATION
+from noiseknob.tasks.segmentation.task import SEGMENTATION
+
+_TASKS = {"segments": SEGMENTATION, "picture": GENERATION}
+
+
+def task_of(gives: str) -> Task:
+    return _TASKS.get(gives, Task())
