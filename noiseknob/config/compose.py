@@ -28,7 +28,7 @@ _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _CHOSEN = ("model", "schedule", "dataset", "evaluator")
 _TOP_KEYS = (*GROUPS, "paths", "logger", "experiment")
-_EXPERIMENT_KEYS = ("title", "sweeps", "guesses", "published", "verify")
+_EXPERIMENT_KEYS = ("title", "sweeps", "guesses", "published", "verify", "plot")
 
 
 class _Composer:
