@@ -25,10 +25,13 @@ class Selection:
     limit: int | None = None
     haze: float = 0.0
     part: Literal["all", "search", "report"] = "all"  # The two halves that `noiseknob tune` keeps apart.
+    part_size: int | None = None  # Of a half, only so many groups, in a shuffled order that never changes.
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
             raise ValueError(f"dataset.limit must be at least 1, or null for all items, not {self.limit}")
+        if self.part_size is not None and (self.part_size < 1 or self.part == "all"):
+            raise ValueError("dataset.part_size must be at least 1, with dataset.part=search or report")
         if not (math.isfinite(self.haze) and self.haze >= 0):
             raise ValueError(f"dataset.haze must be a finite number, 0 or more, not {self.haze}")
 
@@ -67,9 +70,9 @@ class Dataset:
 
 
 class Items:
-    def __init__(self, dataset: Dataset, limit: int | None = None, part: str = "all") -> None:
-        self.dataset = dataset
-        limit = min(limit or MAX_ITEMS + 1, MAX_ITEMS + 1)
+    def __init__(self, dataset: Dataset, selection: Selection) -> None:
+        self.dataset, part = dataset, selection.part
+        limit = min(selection.limit or MAX_ITEMS + 1, MAX_ITEMS + 1)
         self.ids = dataset.first_ids(limit) if dataset.first_ids else heapq.nsmallest(limit, dataset.ids())
         if len(self.ids) > MAX_ITEMS:
             raise UserError(f"the data set has over the limit of {MAX_ITEMS:,} items; set dataset.limit to fewer")
@@ -80,7 +83,7 @@ class Items:
         if part != "all":
             groups = {id_: self.describe(id_).get("group", id_) for id_ in self.ids}
             order = sorted(set(groups.values()), key=digest)
-            chosen = set(order[part == "report" :: 2])
+            chosen = set(order[part == "report" :: 2][: selection.part_size])
             self.ids = [id_ for id_ in self.ids if groups[id_] in chosen]
         if not self.ids:
             raise UserError("the data set is empty; check dataset.root and dataset.limit")

@@ -37,7 +37,7 @@ class Attempt:
     def run(self, on_item: Callable[[], Any] = lambda: None) -> None:
         began = time.monotonic()
         search = ControlSearch(self.point, self.store, wanted=self.spec.has_controls)
-        with PointWriter(self.sweep, self.spec, self.point.items.describe) as writer:
+        with PointWriter(self.sweep, self.spec, self.point.items.describe) as writer, self._labelling(search):
 
             def take(result: ItemResult) -> None:
                 writer.add(result)
@@ -57,6 +57,15 @@ class Attempt:
                 work=+self._done,
                 seconds=time.monotonic() - began,
             )
+
+    @contextlib.contextmanager
+    def _labelling(self, search: ControlSearch) -> Iterator[None]:
+        """Also after a failure, which leaves shelves behind too."""
+        try:
+            yield
+        finally:
+            for store in (self.store, *search.stores):
+                store.label(self.spec.choices.get("model") or self.spec.setting("model._target_"))
 
     def _batch(self, **content: Any) -> Batch:
         return Batch(self.point.components.id, self.point.config, self.store, size=self._size, **content)

@@ -2,10 +2,11 @@
 
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from noiseknob.datasets.selection import Dataset, Items
+from noiseknob.datasets.selection import Dataset, Items, Selection
 from noiseknob.files import digest
 from noiseknob.models.base import Model
 from noiseknob.plugins.build import TARGET, Spec, build, target_of
@@ -43,9 +44,9 @@ class Components:
             self._models[name] = Model(self._build("model", spec))
         return self._models[name]
 
-    def evaluator(self, spec: Spec) -> Evaluator:
-        if (name := digest(spec)) not in self._evaluators:
-            self._evaluators[name] = Evaluator(self._build("evaluator", spec))
+    def evaluator(self, spec: Spec, gives: str) -> Evaluator:
+        if (name := digest([spec, gives])) not in self._evaluators:
+            self._evaluators[name] = Evaluator(self._build("evaluator", spec), gives)
         return self._evaluators[name]
 
     def dataset(self, spec: Spec) -> "DatasetKeys":
@@ -53,14 +54,14 @@ class Components:
             self._datasets[name] = DatasetKeys(spec, Dataset(self._build("dataset", spec)))
         return self._datasets[name]
 
-    def items(self, spec: Spec, limit: int | None, part: str) -> Items:
-        if (name := digest([spec, limit, part])) not in self._items:
-            self._items[name] = Items(self.dataset(spec).dataset, limit, part)
+    def items(self, spec: Spec, selection: Selection) -> Items:
+        if (name := digest([spec, replace(selection, haze=0)])) not in self._items:
+            self._items[name] = Items(self.dataset(spec).dataset, selection)
         return self._items[name]
 
-    def identity(self, spec: Spec, fingerprint: Callable[[], Any] | None) -> Identity:
-        """This reads the weights."""
-        if (name := digest(spec)) not in self._identities:
+    def identity(self, spec: Spec, fingerprint: Callable[[], Any] | None, gives: str = "") -> Identity:
+        """This reads the weights. An evaluator's may hang on what the model `gives`."""
+        if (name := digest([spec, gives])) not in self._identities:
             self._identities[name] = identify(spec, fingerprint)
         return self._identities[name]
 

@@ -21,6 +21,7 @@ class ControlSearch:
         self._untried = point.evaluator.controls(point.thresholds) if wanted else {}
         self._columns: dict[tuple[str, float], dict[str, Floats]] = {}
         self._round: list[Control] = []
+        self.stores: list[PointStore] = []
 
     def next_round(self) -> list[Control]:
         """The controls to score every item under next. Empty once every curve has turned."""
@@ -29,6 +30,7 @@ class ControlSearch:
             if not self._has_turned(key):
                 self._round += [self._control(key, value) for value in values[:_ROUND]]
                 del values[:_ROUND]
+        self.stores += [control.store for control in self._round]
         return self._round
 
     def _control(self, key: str, value: float) -> Control:

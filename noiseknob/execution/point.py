@@ -72,12 +72,13 @@ class Point:
         self.runtime = Runtime(**config["runtime"])
         self.dataset_spec, selection = split_dataset(config["dataset"])
         self.selection = Selection(**selection)
-        self.model, self.evaluator = components.model(config["model"]), components.evaluator(config["evaluator"])
+        self.model = components.model(config["model"])
+        self.evaluator = components.evaluator(config["evaluator"], self.model.gives)
         self.task = task_of(self.model.gives)
 
     @cached_property
     def items(self) -> Items:
-        return self.components.items(self.dataset_spec, self.selection.limit, self.selection.part)
+        return self.components.items(self.dataset_spec, self.selection)
 
     @cached_property
     def takes(self) -> str:
@@ -134,7 +135,7 @@ class Point:
         if first_time("check", self.config["model"]):
             self.model.check(fetch)
         self.model.accepts(self.takes, self.schedule, self.sampler)
-        if first_time("check", without_thresholds(self.config["evaluator"])):
+        if first_time("check", without_thresholds(self.config["evaluator"]), self.model.gives):
             self.evaluator.check(fetch)
 
     def _check_settings(self) -> None:
@@ -183,7 +184,7 @@ class Point:
         sampling_code = digest([own_source()[0], reading.identity.code, _plain_arguments(self.config["model"])])
         return Makers(
             self.components.identity(self.config["model"], self.model.fingerprint),
-            self.components.identity(scoring, self.evaluator.fingerprint),
+            self.components.identity(scoring, self.evaluator.fingerprint, self.model.gives),
             sampling_code,
             digest(_plain_arguments(scoring)),
         )

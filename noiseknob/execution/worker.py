@@ -48,7 +48,8 @@ class Worker:
             self.components.id = batch.command
         point, store = Point(batch.config, self.components), batch.store
         _ = point.items
-        if self.components.first_time("prepare", without_thresholds(point.config["evaluator"]), store.watch.names()):
+        evaluator = without_thresholds(point.config["evaluator"]), point.model.gives
+        if self.components.first_time("prepare", evaluator, store.watch.names()):
             point.evaluator.prepare(self.device)  # A judge that cannot load fails before any sampling.
             store.watch.check()
         return point, Memory(store.folder, store.keys["judgements"], store.code, point.evaluator.is_own)

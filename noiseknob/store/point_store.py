@@ -1,5 +1,6 @@
 """One point's part of the store."""
 
+import contextlib
 import json
 import uuid
 from collections.abc import Callable, Sequence
@@ -7,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from noiseknob.files import write_json
 from noiseknob.store import codec
 from noiseknob.store.keys import Item, Sample, sample_key, score_key
 from noiseknob.store.recheck import TOLERANCES, RecheckedShelf
-from noiseknob.store.shelf import Shelf
+from noiseknob.store.shelf import Shelf, shelves_folder
 from noiseknob.watch import Watch
 
 
@@ -51,6 +53,16 @@ class PointStore:
                 RecheckedShelf(*place, self.code, codec.numbers, tolerance) if dear else Shelf(*place)
             )
         return self._shelves[stage]
+
+    def label(self, model: str) -> None:
+        """Tells `noiseknob store` whose these shelves are, and that they are in use."""
+        for stage, settings in self.keys.items():
+            about = shelves_folder(self.folder) / "about" / f"{stage}-{settings}.json"
+            with contextlib.suppress(OSError):  # In a shared store it may be a colleague's file.
+                if about.exists():
+                    about.touch()
+                elif self[stage].folder.exists():
+                    write_json(about, {"model": model})
 
     def reopened(self) -> "PointStore":
         """A shelf lists its files once. This one also sees what other workers have stored since."""

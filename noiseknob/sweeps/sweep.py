@@ -65,6 +65,7 @@ class Sweep:
     logger: dict[str, Any] = field(default_factory=dict)
     import_paths: list[str] = field(default_factory=list)  # Where the user's own classes are.
     command: list[str] = field(default_factory=list)  # As typed. Empty where it was not recorded.
+    baseline: dict[str, Any] = field(default_factory=dict)  # Its own default for `report --baseline`.
     id: str = field(default_factory=new_id)
 
     def point_folder(self, point: PointSpec) -> Path:

@@ -59,7 +59,9 @@ class Case:
 class Evaluator:
     """The members of an evaluator's class, checked, with their defaults filled in."""
 
-    def __init__(self, instance: Any) -> None:
+    def __init__(self, instance: Any, gives: str) -> None:
+        # One choice may stand for an evaluator for each kind of output.
+        instance = Members("evaluator", instance).built_in("for_model", lambda gives: instance)(gives)
         members = Members("evaluator", instance)
         self.is_own = is_own(type(instance).__module__)
         takes = members.value("takes", _names_outputs, "what the model must give, or None for anything")
