@@ -11,6 +11,10 @@ from pathlib import Path
 from noiseknob.errors import UserError, one_line
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser("noiseknob", description="Sample a diffusion model with alpha_bar ** lam.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -27,6 +31,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         composed.add_argument("-cd", "--config-dir", type=Path, help="a folder with your own YAML and Python files")
     run.add_argument("-c", "--cfg", choices=["job"], help="print the first point's config, and stop")
     tune.add_argument("--metric", help="the metric to choose by (default: the evaluator's first)")
+    tune.add_argument("--passes", type=int, metavar="N", help="the most passes of the network for one item")
 
     pq = command("pq", "panoptic quality of prediction files", "gt.json a.json b.json --class-agnostic")
     pq.add_argument("truth", type=Path, metavar="GT.json", help="its PNGs are in the folder GT")
@@ -49,6 +54,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         "--baseline", action="append", default=[], metavar="KEY=VALUE", help="compare with these points"
     )
     report.add_argument("--out", type=Path, help="where to write (default: DIR, or for several the first DIR/merged)")
+    report.add_argument("--columns", type=_names, metavar="A,B,C", help="the columns of table.tex and table.md")
     report.add_argument("--wandb", action="store_true", help="also publish to W&B")
 
     download = command("download", "fetch a data set or weights", "coco")
@@ -59,9 +65,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     for logged in (report, dashboard):
         logged.add_argument("--entity", help="the W&B user or team")
         logged.add_argument("--project", help="the W&B project")
-    dashboard.add_argument(
-        "--evaluator", nargs="+", choices=["panoptic", "consistency", "xiqe", "vqascore"], default=["panoptic"]
-    )
+    dashboard.add_argument("--evaluator", nargs="+", default=["panoptic"], help="a section for each of these")
     dashboard.add_argument("--dry-run", action="store_true", help="print the workspace as JSON, and send nothing")
     return parser, commands.choices
 
