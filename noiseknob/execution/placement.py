@@ -10,6 +10,7 @@ from noiseknob.errors import UserError
 from noiseknob.machine import cores
 
 MAX_WORKERS = 256
+COMPILES = "works"  # The outcome of compiling, unless that is the cause of a failure.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ class Placement:
 
 def torch_is_cpu_only() -> bool:
     return version("torch").endswith("+cpu") or sys.platform == "darwin"
+
+
+def compile_warning(outcome: str | None) -> str | None:
+    if outcome in (None, COMPILES):
+        return None
+    return (
+        f"torch.compile failed ({outcome}), so sampling goes on without it, to the same results. "
+        "It needs gcc, g++ and Python's headers where it runs; runtime.compile=false skips the try."
+    )
 
 
 def _gpus() -> int:

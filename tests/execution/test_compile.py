@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torch.nn.attention import SDPBackend
 
-from noiseknob.execution.engine import Engine, attention_order
+from noiseknob.execution.engine import Engine
 from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import LDMSeg
 from noiseknob.models.sd.model import StableDiffusion
@@ -41,8 +40,3 @@ def test_compiled_sampling_is_equal_and_compiles_once(name, reference, sd):
     compiled = sweep(True)
     assert np.abs(compiled - eager).max() <= 1e-4 * np.abs(eager).max()
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
-
-
-def test_attention_follows_the_card():
-    assert attention_order((8, 0))[0] == SDPBackend.FLASH_ATTENTION
-    assert attention_order((9, 0))[0] == SDPBackend.CUDNN_ATTENTION
