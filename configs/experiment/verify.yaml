@@ -12,6 +12,7 @@ experiment:
     - ["runtime.precision=float32,half"]
     - ["schedule.lam=1.3", "schedule.apply=table,x0"]
     - ["schedule.lam=1.0"]  # The baseline of the two above; found in the store, under one precision or the other.
+    - ["sampler.ensemble=10", "sampler.steps=5"]  # The same 50 passes, spent on ten short samples.
   verify: {points: 8, items: 5000, gain: 0.8}  # The full table's size, and the published gain at lam 1.3.
   published:
     model: [ldmseg]

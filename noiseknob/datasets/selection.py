@@ -55,6 +55,7 @@ class Dataset:
         self.check: Callable[[Sequence[str]], None] | None = members.method("check", "ids", default=None)
         self.describe: Callable[[str], dict[str, Any]] = members.method("describe", "id", default=lambda id_: {})
         self.shortcuts = {what: members.method(f"{what}_key", "id", default=None) for what in ("input", "truth")}
+        self.depth_range: Sequence[float] = members.built_in("depth_range", (0.0, math.inf))
         self._members = members
 
     @property

@@ -1,94 +1,107 @@
-"""What a comparison says in words: winners, caveats, and the checks of `experiment=verify`."""
+"""What a comparison says in words: winners and caveats."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from noiseknob.reports.compare import Comparison, Row, describe
-from noiseknob.stats.bootstrap import metric_interval
-from noiseknob.sweeps.sweep import Sweep
+from noiseknob.reports.comparable import can_be_checked
+from noiseknob.reports.compare import Comparison
+from noiseknob.reports.rivals import best_thresholds, does_lam_win, ranking
+from noiseknob.reports.rows import Row, describe
+from noiseknob.reports.verify import checks
 
 
 def findings(comparison: Comparison) -> list[str]:
-    lines = [*comparison.verdicts]
-    if any(row.best for row in comparison.pooled) and len(comparison.pooled) > 2:
+    finished = [row for row in comparison.pooled if row.finished]
+    lines = [*_rankings(comparison), *comparison.verdicts]
+    if any(row.best for row in finished) and len(finished) > 2 and not comparison.sweeps[0].baseline:
         lines.append(
             "The best point was picked on the items that it is scored on; the tune command keeps the two apart."
         )
     lines += _controls(comparison)
+    notes = [*_provenance(finished), *_precisions(finished), *_gaps(comparison, finished)]
     for sweep in comparison.sweeps:
         if "verify" in sweep.experiment and not comparison.unfinished:
-            lines += _verify(comparison, sweep)
+            lines += [f"Check: {check}" for check in checks(comparison, sweep)]
         if published := [point for point in sweep.points if point.published]:
-            lines += [f"Note: {guess}" for guess in sweep.experiment.get("guesses", ())]
+            notes += sweep.experiment.get("guesses", ())
             if published[0].items != (items := sweep.experiment["published"].get("items", published[0].items)):
-                lines.append(
-                    f"Note: The published figures are for {items:,} items, and these for {published[0].items:,}."
-                )
-        lines += [f"Note: {note}" for note in sweep.notes]
-    return list(dict.fromkeys(lines))
+                notes.append(f"The published figures are for {items:,} items, and these for {published[0].items:,}.")
+        notes += sweep.notes
+    return list(dict.fromkeys([*lines, *(f"Note: {note}" for note in notes)]))
 
 
 def unfinished(comparison: Comparison) -> list[str]:
+    """Also a point that failed where an earlier run had finished it."""
+    errors = {row: row.results[0].error() for row in comparison.rows}
     return [
-        f"{describe(row.labels)} failed: {error}"
-        if (error := row.results[0].error())
-        else f"{describe(row.labels)} is missing"
-        for row in comparison.unfinished
+        f"{describe(row.labels)} failed: {error}" if error else f"{describe(row.labels)} is missing"
+        for row, error in errors.items()
+        if error or not row.finished
     ]
 
 
 def controls_of(row: Row) -> list[dict[str, float]]:
-    """A baseline's metrics under stricter thresholds, averaged over its seeds."""
-    return [
-        same[0]
-        | {metric.name: float(np.mean([control[metric.name] for control in same])) for metric in row.point.metrics}
-        for same in zip(*(result.facts["controls"] for result in row.results), strict=False)
-    ]
+    return [{"key": c.key, "value": c.value} | c.metrics for c in row.controls]  # type: ignore[misc]
+
+
+def _of(comparison: Comparison, family: list[Row], text: str) -> str:
+    where = describe(comparison.shared_by(family))
+    return f"{where}: {text}" if where else text
+
+
+def _rankings(comparison: Comparison) -> Iterator[str]:
+    for family in comparison.families:
+        if text := does_lam_win(ranking(family)):
+            yield _of(comparison, family, text)
 
 
 def _controls(comparison: Comparison) -> Iterator[str]:
-    for row in comparison.pooled:
-        if row.finished and len(comparison.pooled) > 1 and (controls := controls_of(row)):
-            metric, where = row.point.metrics[0], describe(row.without("schedule", "seeds"))
-            best = max(controls, key=lambda control: control[metric.name])
+    for family in comparison.families:
+        row = next((row for row in family if row.controls), None)
+        if row and len(family) > 1:
+            metric = row.point.metrics[0]
+            best = best_thresholds(row, metric)[0]
+            text = (
+                f"the best stricter threshold ({best.setting}) changes {metric.name} by {best.gain.text(metric.digits)}"
+            )
+            yield _of(comparison, family, f"Without any knob, {text}.")
+
+
+def _provenance(rows: list[Row]) -> Iterator[str]:
+    results = [result for row in rows for result in row.results]
+    for result in results:
+        if not result.made_from and not all(can_be_checked(result, other) for other in results):
             yield (
-                f"{where + ': ' if where else ''}Without any knob, the best stricter threshold ({best['key']}="
-                f"{best['value']}) changes {metric.name} by {best[metric.name] - row.value(metric):+.{metric.digits}f}."
+                f"{result.sweep.folder} never recorded its inputs, labels, weights and scorer, so that they are those "
+                "of the other folders cannot be checked. Run its command again to record them."
+            )
+    if len({result.made_from["code"] for result in results if result.made_from}) > 1:
+        yield "Different versions of noiseknob's code made these points. Run the older command again to be sure."
+
+
+def _precisions(rows: list[Row]) -> Iterator[str]:
+    for row in rows:
+        base = row.baseline
+        same_setting = base and base.point.setting("runtime.precision") == row.point.setting("runtime.precision")
+        if base and base.finished and same_setting and row.dtype != base.dtype:
+            yield (
+                f"{row.name()} ran in {row.dtype} and its baseline in {base.dtype}, so their difference includes "
+                "rounding. Name one runtime.precision to compare like with like."
             )
 
 
-def _verify(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
-    rests = {row.point.setting("runtime.precision"): row for row in comparison.rows if row.point.is_baseline}
-    if not rests or not comparison.metrics:
-        return
-    metric, usual = comparison.metrics[0], rests.get("auto") or next(iter(rests.values()))
-    if "float32" in rests and "half" in rests:
-        gap = rests["half"].differences(rests["float32"], [metric])[metric.name]
-        verdict = "they DIFFER beyond chance" if gap.excludes_zero() else "no difference beyond chance"
-        precision = rests["half"].results[0].facts["precision"]
-        yield f"Check: {metric.name} in {precision} less float32 is {gap.text(metric.digits)}: {verdict}."
-    table, published = sweep.experiment["verify"], usual.point.published.get(metric.name)
-    for row in comparison.rows:
-        if not row.point.is_baseline and metric.name in row.deltas:
-            paper = f" (the published gain is {table['gain']:+})" if metric.name in row.point.published else ""
-            reading = describe({key: row.point.setting(key) for key in ("schedule.lam", "schedule.apply")})
-            yield f"Check: {reading} changes {metric.name} by {row.deltas[metric.name].text(metric.digits)}{paper}."
-    if published is not None:
-        terms = usual.terms(metric)
-        own = metric_interval(metric, terms, np.arange(len(terms)))
-        verdict = "lies within" if own.low <= published <= own.high else "lies OUTSIDE"
-        yield (
-            f"Check: the published {published} {verdict} the sampling error of lam 1, {own.value:.1f} "
-            f"[{own.low:.1f}, {own.high:.1f}]. docs/verify.md says what to look at if it does not."
-        )
-    facts = [row.results[0].facts for row in comparison.rows]
-    precision = usual.results[0].facts["precision"]
-    if timings := [fact["timing"] for fact in facts if fact["timing"] and fact["precision"] == precision]:
-        timing = min(timings, key=lambda timing: timing["seconds_per_item"])  # The first point includes warming up.
-        unit = "CPU" if timing["device"] == "cpu" else "GPU"
-        hours = timing["seconds_per_item"] * table["points"] * table["items"] / 3600
-        yield (
-            f"Check: the full table ({table['points']} points of {table['items']:,} items) will take about {hours:.2f} "
-            f"{unit}-hours of sampling on {timing['device']}, at {timing['seconds_per_item']:.3g} s for an item."
-        )
+def _gaps(comparison: Comparison, rows: list[Row]) -> Iterator[str]:
+    if cut := max((row.total("cut_short") // len(row.results) for row in rows), default=0):
+        yield f"The text encoder cuts the prompts of {cut:,} items short (cut_short), but they are scored whole."
+    for row in rows:
+        for metric in row.point.metrics:
+            if metric.over_set and (score := row.set_score(metric)).value is None:
+                yield f"{metric.name} is empty: {score.reason.rstrip('.')}."
+    for result in (result for row in rows for result in row.results):
+        if "missing" in result.scores.columns:
+            first = int(np.nanargmax(result.scores.columns["missing"]))
+            details = result.details([first])[first]
+            if reason := isinstance(details, dict) and details.get("reason"):
+                yield f"Among the items without a score is {result.scores.ids[first][:80]}: {str(reason).rstrip('.')}."
+                return

@@ -1,4 +1,4 @@
-"""A comparison as tables: results.csv, and text for the terminal, Markdown, LaTeX and HTML."""
+"""A comparison as tables: results.csv, text for the terminal and the page, and a table for a paper."""
 
 import csv
 import io
@@ -7,25 +7,24 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tabulate import tabulate
+from tabulate import LATEX_ESCAPE_RULES, tabulate
 
-from noiseknob.reports.compare import Comparison, Row
+from noiseknob.errors import UserError, one_line
+from noiseknob.reports.compare import Comparison
+from noiseknob.reports.rivals import ranking
+from noiseknob.reports.rows import Row, describe
 from noiseknob.stats.bootstrap import NO_INTERVAL
+
+_LATEX_HEADINGS = {"lam": r"$\lambda$", "pq": "PQ", "sq": "SQ", "rq": "RQ", "kid": "KID", "fd": "FD", "miou": "mIoU"}
 
 
 class Table(NamedTuple):
     caption: str
     cells: list[dict[str, str]]  # A dict for each row, from heading to text.
+    key_columns: int  # How many leading columns name a row.
 
     def text(self, style: str = "simple") -> str:
-        cells = self.cells
-        if style == "pipe":
-            cells = [{_markdown(key): _markdown(value) for key, value in row.items()} for row in cells]
-        return tabulate(cells, "keys", style, disable_numparse=True, stralign="right")
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$])", r"\\\1", text)
+        return tabulate(self.cells, "keys", style, disable_numparse=True, stralign="right")
 
 
 def record(comparison: Comparison, row: Row) -> dict[str, Any]:
@@ -33,10 +32,18 @@ def record(comparison: Comparison, row: Row) -> dict[str, Any]:
     cells: dict[str, Any] = {"items": row.items() if row.finished else None}
     cells |= {metric.name: row.value(metric) for metric in comparison.metrics}
     for count in comparison.counts:
-        cells[count] = row.total(count) if row.finished and count in (*row.point.counts, "missing") else None
+        applies = count in row.point.counts or not any(count in other.point.counts for other in comparison.rows)
+        cells[count] = row.total(count) if row.finished and (applies or count == "missing") else None
     for metric in comparison.metrics:
         cells |= row.deltas.get(metric.name, NO_INTERVAL).cells(metric.name)
     return {key: None if isinstance(value, float) and math.isnan(value) else value for key, value in cells.items()}
+
+
+def _implied(comparison: Comparison, row: Row) -> dict[str, Any]:
+    """What differs between rows without being a key."""
+    dtypes = {other.dtype for other in comparison.rows if other.finished}
+    cells: dict[str, Any] = {"passes": row.point.passes} if comparison.passes_vary else {}
+    return cells | ({"dtype": row.dtype} if len(dtypes) > 1 else {})
 
 
 def _inert(value: Any) -> Any:
@@ -47,7 +54,9 @@ def _inert(value: Any) -> Any:
 def csv_text(comparison: Comparison, rows: Sequence[Row]) -> str:
     records = []
     for row in rows:
-        cells = row.labels | record(comparison, row) | ({"judge": row.point.judge} if row.point.judge else {})
+        judges = {"judge": row.point.judge, "served_by": row.served_by}
+        cells = row.labels | _implied(comparison, row) | record(comparison, row)
+        cells |= {column: name for column, name in judges.items() if name}
         if row.category is None:
             cells |= {f"published_{name}": value for name, value in row.point.published.items()}
             cells["point"] = row.point.name
@@ -59,35 +68,128 @@ def csv_text(comparison: Comparison, rows: Sequence[Row]) -> str:
     return text.getvalue()
 
 
-def _labels(row: Row) -> dict[str, str]:
-    labels = {key.removeprefix("schedule."): str(value) for key, value in row.labels.items()}
-    return labels | ({"judge": row.point.judge} if row.point.judge else {})
+def _labels(comparison: Comparison, row: Row) -> dict[str, str]:
+    labels = {key.removeprefix("schedule."): value for key, value in row.labels.items()} | _implied(comparison, row)
+    if any(other.point.judge for other in comparison.rows):
+        labels["judge"] = row.judge or ""
+    return {heading: str(value) for heading, value in labels.items()}
 
 
 def _values(comparison: Comparison, row: Row) -> dict[str, str]:
-    numbers, cells = record(comparison, row), _labels(row)
-    cells["items"] = str(numbers["items"] or "unfinished")
+    numbers = record(comparison, row)
+    cells = {"items": str(numbers["items"] or "unfinished")}
     for metric in comparison.metrics:
         cells[metric.name] = "" if numbers[metric.name] is None else f"{numbers[metric.name]:.{metric.digits}f}"
         if row.category is None and any(metric.name in other.point.published for other in comparison.rows):
             cells[f"published {metric.name}"] = str(row.point.published.get(metric.name, ""))
-    cells |= {count: "" if numbers[count] is None else str(numbers[count]) for count in comparison.counts}
-    if row.category is None and any(other.best for other in comparison.pooled):
-        cells[" "] = "* best" * row.best
-    return cells
+    return cells | {count: "" if numbers[count] is None else str(numbers[count]) for count in comparison.counts}
 
 
 def _deltas(comparison: Comparison, row: Row) -> dict[str, str]:
-    deltas = {f"delta {m.name}": row.deltas.get(m.name, NO_INTERVAL).text(m.digits) for m in comparison.metrics}
-    return _labels(row) | deltas
+    return {f"delta {m.name}": row.deltas.get(m.name, NO_INTERVAL).text(m.digits) for m in comparison.metrics}
+
+
+def _table(caption: str, comparison: Comparison, cells: dict[Row, dict[str, str]]) -> Table:
+    labels = {row: _labels(comparison, row) for row in cells}
+    return Table(caption, [labels[row] | own for row, own in cells.items()], max(map(len, labels.values())))
+
+
+def _rankings(comparison: Comparison) -> list[Table]:
+    found = []
+    for family in comparison.families:
+        if rivals := ranking(family):
+            metric, where = family[0].point.metrics[0], describe(comparison.shared_by(family))
+            cells = [
+                {
+                    "knob": rival.knob,
+                    "best setting": rival.setting,
+                    f"delta {metric.name}": rival.gain.text(metric.digits),
+                }
+                for rival in rivals
+            ]
+            found.append(Table(f"Each knob's best, ranked by its gain{where and f', for {where}'}", cells, 1))
+    return found
+
+
+def _measured(comparison: Comparison) -> str:
+    published = [sweep.experiment["published"] for sweep in comparison.sweeps if any(p.published for p in sweep.points)]
+    return "Measured" + (f", beside the {published[0].get('label', 'published')} figures" if published else "")
 
 
 def tables(comparison: Comparison, categories: Sequence[Row]) -> list[Table]:
-    published = [sweep.experiment["published"] for sweep in comparison.sweeps if any(p.published for p in sweep.points)]
-    caption = "Measured" + (f", beside the {published[0].get('label', 'published')} figures" if published else "")
-    found = [Table(caption, [_values(comparison, row) for row in comparison.pooled])]
-    if differences := [_deltas(comparison, row) for row in comparison.pooled if row.deltas and row.baseline is not row]:
-        found.append(Table("Difference from the baseline, with 95% paired bootstrap intervals", differences))
+    rows = comparison.pooled
+    marked = any(row.best for row in rows)
+    values = {row: _values(comparison, row) | ({" ": row.mark} if marked else {}) for row in rows}
+    found = [*_rankings(comparison), _table(_measured(comparison), comparison, values)]
+    if deltas := {row: _deltas(comparison, row) for row in rows if row.deltas and row.baseline is not row}:
+        found.append(_table("Difference from the baseline, each with its 95% paired interval", comparison, deltas))
     if categories:
-        found.append(Table("By category", [_values(comparison, row) for row in categories]))
+        found.append(_table("By category", comparison, {row: _values(comparison, row) for row in categories}))
     return found
+
+
+def _paper_table(comparison: Comparison, columns: Sequence[str] | None) -> Table:
+    """`columns` have the names of results.csv. A difference comes with its interval."""
+    every = {row: _values(comparison, row) | _deltas(comparison, row) for row in comparison.pooled}
+    headings = {heading.replace(" ", "_"): heading for heading in every[comparison.pooled[0]]}
+    names = [metric.name for metric in comparison.metrics]
+    if unknown := [column for column in columns or () if column not in headings]:
+        raise UserError(f"--columns {unknown[0]} is not in the table; choose among {', '.join(headings)}")
+    usual = [*names, *(f"published_{name}" for name in names)]
+    if any(row.deltas for row in every):
+        usual.append(f"delta_{names[0]}")
+    chosen = [headings[column] for column in columns or usual if column in headings]
+    cells = {
+        row: {
+            heading: "" if row.baseline is row and heading.startswith("delta ") else own[heading] for heading in chosen
+        }
+        for row, own in every.items()
+    }
+    baseline = comparison.baselines_text()
+    caption = _measured(comparison) + (f"; differences from {baseline}, with 95% paired intervals" if baseline else "")
+    return _table(caption + "; bold: best beyond chance" * any(row.best for row in every), comparison, cells)
+
+
+def _bold_best(comparison: Comparison, cells: list[list[str]], bold: str) -> list[list[str]]:
+    rows = zip(comparison.pooled, cells, strict=True)
+    return [[bold % cell if row.best and cell else cell for cell in own] for row, own in rows]
+
+
+def markdown(comparison: Comparison, columns: Sequence[str] | None = None) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&$])", r"\\\1", one_line(text)) if text else ""
+
+    table = _paper_table(comparison, columns)
+    headings = [escaped(heading).replace("delta ", "Δ ") if heading != "lam" else "λ" for heading in table.cells[0]]
+    cells = _bold_best(comparison, [list(map(escaped, row.values())) for row in table.cells], "**%s**")
+    return (
+        f"{escaped(table.caption)}:\n\n{tabulate(cells, headings, 'pipe', disable_numparse=True, stralign='right')}\n"
+    )
+
+
+def latex(comparison: Comparison, columns: Sequence[str] | None = None) -> str:
+    """A `tabular` for booktabs."""
+
+    def escaped(text: str) -> str:
+        text = "".join((LATEX_ESCAPE_RULES | {"|": r"\textbar{}"}).get(letter, letter) for letter in text)
+        text = re.sub(r"(?<![^\s\[])-(?=\d)", "$-$", " ".join(text.split()))
+        return f"{{}}{text}" if text.startswith(("[", "*")) else text  # After \\, these would be its options.
+
+    def heading(text: str) -> str:
+        words = [_LATEX_HEADINGS.get(word) or escaped(word) for word in text.split()]
+        return " ".join(words).replace("delta ", r"$\Delta$ ")
+
+    table = _paper_table(comparison, columns)
+    cells = _bold_best(comparison, [list(map(escaped, row.values())) for row in table.cells], r"\textbf{%s}")
+    head, *body = (" & ".join(row) + r" \\" for row in [list(map(heading, table.cells[0])), *cells])
+    alignment = "l" * table.key_columns + "r" * (len(table.cells[0]) - table.key_columns)
+    lines = [
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        head,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return f"% {one_line(table.caption)}\n" + "\n".join(lines) + "\n"

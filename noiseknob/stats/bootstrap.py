@@ -1,7 +1,7 @@
 """95% bootstrap intervals for metrics that are functions of sums over items."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from noiseknob.stats.metrics import Floats, Metric
 
 RESAMPLES = 2000
+_Z = NormalDist().inv_cdf(0.975)
+_POWER = NormalDist().inv_cdf(0.8)
 Statistic = Callable[[Floats], Floats]  # From sums, with any leading axes, to the metric.
 
 
@@ -46,12 +48,17 @@ def _draws(units: int) -> NDArray[np.uint8]:
     return draws
 
 
-def _tail(units: int) -> float:
-    """2.5%, narrowed to undo the percentile interval's overconfidence on few units (Hesterberg's expansion)."""
-    normal, freedom = NormalDist(), units - 1
-    z = normal.inv_cdf(0.975)
+def _expanded(z: float, units: int) -> float:
+    """A normal quantile, widened to undo a bootstrap's overconfidence on few units (Hesterberg's expansion)."""
+    freedom = units - 1
     student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
-    return normal.cdf(-student * math.sqrt(units / freedom))
+    return student * math.sqrt(units / freedom)
+
+
+def _resampled(statistic: Statistic, terms: Floats) -> Floats:
+    flat = terms.reshape(len(terms), -1)
+    sums = np.concatenate([block @ flat for block in np.array_split(_draws(len(terms)), RESAMPLES // 50)])
+    return statistic(sums.reshape(RESAMPLES, *terms.shape[1:]))
 
 
 def bootstrap(statistic: Statistic, terms: Floats) -> Interval:
@@ -59,21 +66,23 @@ def bootstrap(statistic: Statistic, terms: Floats) -> Interval:
     units, value = len(terms), float(statistic(terms.sum(0)))
     if units < 2 or math.isnan(value):
         return Interval(value, math.nan, math.nan, units)
-    flat = terms.reshape(units, -1)
-    sums = np.concatenate([block @ flat for block in np.array_split(_draws(units), RESAMPLES // 50)])
-    low, high = np.nanquantile(statistic(sums.reshape(RESAMPLES, *terms.shape[1:])), [_tail(units), 1 - _tail(units)])
+    tail = NormalDist().cdf(-_expanded(_Z, units))
+    low, high = np.nanquantile(_resampled(statistic, terms), [tail, 1 - tail])
     return Interval(value, float(low), float(high), units)
 
 
-def paired_bootstrap(statistic: Statistic, terms: Floats, baseline: Floats) -> Interval:
-    """The interval of the difference, with the same units drawn on both sides."""
-
+def _paired(statistic: Statistic, terms: Floats, baseline: Floats) -> tuple[Statistic, Floats]:
     def difference(sums: Floats) -> Floats:
         base, change = np.moveaxis(sums, -1, 0)
         return statistic(base + change) - statistic(base)
 
     # Summing the change, not the second side, keeps the difference of equal runs at exactly 0.
-    return bootstrap(difference, np.stack([baseline, terms - baseline], -1))
+    return difference, np.stack([baseline, terms - baseline], -1)
+
+
+def paired_bootstrap(statistic: Statistic, terms: Floats, baseline: Floats) -> Interval:
+    """The interval of the difference, with the same units drawn on both sides."""
+    return bootstrap(*_paired(statistic, terms, baseline))
 
 
 def _by_group(terms: Floats, groups: NDArray[np.intp], scored: NDArray[np.bool_]) -> Floats:
@@ -92,3 +101,48 @@ def metric_difference(metric: Metric, terms: Floats, baseline: Floats, groups: N
     """An item without a score on either side leaves both."""
     scored = ~np.isnan(terms[:, 0] + baseline[:, 0])
     return paired_bootstrap(metric.ratio, _by_group(terms, groups, scored), _by_group(baseline, groups, scored))
+
+
+def simultaneous_differences(
+    metric: Metric, pairs: Sequence[tuple[Floats, Floats]], groups: NDArray[np.intp], bands: int = 1
+) -> list[Interval]:
+    """`metric_difference` of each pair, widened so that all hold at once 95% of the time: a max-t band.
+
+    That 5% is shared among so many `bands`.
+    """
+    singles = [metric_difference(metric, *pair, groups) for pair in pairs]
+    every = np.ones(len(groups), bool)
+    if len(pairs) * bands == 1 or len(np.unique(groups)) < 2:
+        return singles
+
+    def by_group(terms: Floats, other: Floats) -> Floats:
+        """An unscored item adds nothing, but its group stays, so that all pairs draw the same groups."""
+        return _by_group(np.where(np.isnan(terms + other), 0, terms), groups, every)
+
+    sides = [np.stack([by_group(pair[own], pair[1 - own]) for pair in pairs], 1) for own in (0, 1)]
+    errors = np.nan_to_num(_resampled(*_paired(metric.ratio, *sides)) - [single.value for single in singles])
+    deviations = np.sqrt(np.mean(errors**2, 0))
+    largest = np.max(np.abs(errors) / np.where(deviations > 0, deviations, np.inf), 1)
+    chance = 0.05 / bands
+    z = NormalDist().inv_cdf(1 - chance / 2 / len(pairs))  # Bonferroni's: the most that is ever needed.
+    if chance * RESAMPLES >= 20:
+        z = min(z, float(np.quantile(largest, 1 - chance)))
+
+    def widened(single: Interval, deviation: float) -> Interval:
+        if math.isnan(single.low):
+            return single
+        margin = _expanded(z, single.units) * deviation
+        return single._replace(low=min(single.low, single.value - margin), high=max(single.high, single.value + margin))
+
+    return [widened(single, deviation) for single, deviation in zip(singles, deviations.tolist(), strict=True)]
+
+
+def detectable(single: Interval, band: Interval | None = None) -> float:
+    """The gain that these units would show 80% of the time: 2.8 standard errors, or more for a wider `band`."""
+    band = band or single
+    return (band.high - band.low) / 2 + _POWER * (single.high - single.low) / 2 / _Z
+
+
+def units_needed(units: int, smallest: float, gain: float) -> int:
+    """For a gain to be detectable, where on so many `units` the `smallest` one is. Rounded to two digits."""
+    return math.ceil(float(f"{units * (smallest / gain) ** 2:.2g}"))

@@ -122,6 +122,17 @@ class Result:
         """Hashes of its inputs, truth, weights, scorer, reference and code. The first release recorded none."""
         return self.facts.get("made_from")
 
+    @cached_property
+    def served_by(self) -> str | None:
+        """The model that a remote judge's replies named."""
+        names = sorted({name for name in self.scores.described["judge"] if name and self.point.judge})
+        if len(names) > 1:
+            raise UserError(
+                f"{self.sweep.label(self.point)} in {self.sweep.folder} was judged by both {names[0]} and {names[1]}, "
+                "whose scores are not comparable; run the sweep's command again, with one model at that address"
+            )
+        return names[0] if names else None
+
     def details(self, rows: Iterable[int]) -> dict[int, Any]:
         return self._lines("details.jsonl", rows)
 
