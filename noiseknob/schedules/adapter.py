@@ -1,68 +1,104 @@
-"""The knob for diffusers' schedulers."""
+"""`noiseknob.rescale`: the knob for a scheduler in the user's own pipeline."""
 
+import inspect
 import math
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from noiseknob.schedules.knobs import power
+from noiseknob.schedules.knobs import MODEL, Schedule, check_knob, power
+from noiseknob.schedules.solvers import Solver, obstacle
+from noiseknob.schedules.turned import Turned, rebuilt, replace_method, solver_in, table_settings
 
 SchedulerT = TypeVar("SchedulerT")
 
-# Schedulers whose steps read nothing but the `alpha_bar` table, at timesteps that do not depend on it.
-_FAMILIES = "DDIM DDPM PNDM Euler Heun LMS KDPM2 DPMSolver DEIS UniPC SASolver LCM TCD"
-_MOVE_TIMESTEPS = ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas")
-# diffusers carries a config's private entries through `from_config` and `save_pretrained`.
+_PICK_BY_LEVEL = ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas")
+# What the config held before the knob. diffusers carries private entries through `from_config` and `save_pretrained`.
 _ORIGINAL = "_noiseknob_original"
 
 
 def rescale(scheduler: SchedulerT, lam: float) -> SchedulerT:
-    """A new scheduler of the same class whose table is `alpha_bar ** lam`. A second call replaces the first.
+    """A new scheduler of the same class that steps along `alpha_bar ** lam`. A second call replaces the first.
 
     >>> pipe.scheduler = noiseknob.rescale(pipe.scheduler, lam=1.3)
 
     Raises ValueError where the knob would do nothing, or something else.
     """
-    given: Any = scheduler
-    kind = type(given)
-    if reason := _obstacle(given):
-        raise ValueError(f"cannot rescale {kind.__name__}: {reason}")
-    original = given.config.get(_ORIGINAL) or {
-        "trained_betas": None if given.config.trained_betas is None else list(map(float, given.config.trained_betas)),
-        "rescale_betas_zero_snr": given.config.get("rescale_betas_zero_snr", False),
-    }
-
-    def rebuilt(settings: dict[str, Any]) -> Any:
-        defaults = [key for key in given.config.get("_use_default_values", ()) if key not in settings]
-        new = kind.from_config({**given.config, **settings, "_use_default_values": defaults})
-        new.register_to_config(**{_ORIGINAL: original})
-        return new
-
-    plain = rebuilt(original)
-    wanted = power(plain.alphas_cumprod.double().numpy(), lam)
+    check_knob("lam", lam)
+    schedule, solver = Schedule(MODEL, lam), _solver(scheduler)
+    plain = _without_knob(scheduler)
     if lam == 1:
         return plain
-    # Zero-SNR rescaling leaves a table alone only if it already ends in 0.
-    betas = 1 - wanted / np.concatenate([[1], wanted[:-1]])
-    result = rebuilt({"trained_betas": betas.tolist(), "rescale_betas_zero_snr": bool(wanted[-1] == 0)})
+    if not _table_holds_knob(plain, solver):
+        result = rebuilt(plain)
+        Turned(result, plain, solver, schedule)
+        _forbid_rebuilding(result)
+        return result
+
+    wanted = power(plain.alphas_cumprod.double().numpy(), lam)
+    result = rebuilt(plain, **table_settings(wanted))
     if not np.allclose(result.alphas_cumprod.numpy(), wanted, rtol=1e-2, atol=0):
-        raise ValueError(f"cannot rescale {kind.__name__}: its float32 betas cannot hold the table at lam {lam}")
+        raise ValueError(f"cannot rescale {type(plain).__name__}: its float32 betas cannot hold the table at lam {lam}")
+    # These look labels up in the table, for midpoints or for the caller's sigmas, and would find others in the new one.
+    if not solver.labelled or "sigmas" in inspect.signature(plain.set_timesteps).parameters:
+        Turned(result, plain, solver, schedule)
     return result
 
 
-def _obstacle(scheduler: Any) -> str | None:
-    config = getattr(scheduler, "config", {})
-    if config.get("use_flow_sigmas") or "trained_betas" not in config or not hasattr(scheduler, "alphas_cumprod"):
-        return "it does not step along an alpha_bar table (flow matching, EDM and the like), so lam would do nothing"
-    if not any(kind.__name__.startswith(tuple(_FAMILIES.split())) for kind in type(scheduler).__mro__):
-        return f"lam is known to act as intended only on these families: {_FAMILIES.replace(' ', ', ')}"
-    moving = [option for option in _MOVE_TIMESTEPS if config.get(option)]
-    if math.isfinite(config.get("lambda_min_clipped", -math.inf)):
-        moving.append("lambda_min_clipped")
-    if config.get("timestep_type") == "continuous":
-        moving.append("timestep_type='continuous'")
-    if config.get("interpolation_type") == "log_linear":
-        moving.append("interpolation_type='log_linear'")
-    if moving:
-        return f"with {moving[0]} the timesteps or sigmas do not follow the table as lam needs; turn it off"
-    return None
+def _solver(scheduler: Any) -> Solver:
+    name = type(scheduler).__name__
+    if hasattr(scheduler, "scheduler"):
+        raise ValueError(f"cannot rescale a {name}: write pipe.scheduler = noiseknob.rescale(pipe.scheduler, lam)")
+    solver = solver_in(scheduler) if hasattr(scheduler, "config") else None
+    if solver is None:
+        raise ValueError(f"cannot rescale {name}: {obstacle(solver, Schedule(MODEL))}")
+    return solver
+
+
+def _options(scheduler: Any) -> dict[str, Any]:
+    """The part of the config that this class reads. The rest is left over from another class."""
+    parameters = inspect.signature(type(scheduler).__init__).parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {key: value for key, value in scheduler.config.items() if key in parameters or open_ended}
+
+
+def _without_knob(scheduler: Any) -> Any:
+    options, original = _options(scheduler), scheduler.config.get(_ORIGINAL)
+    if not original and "trained_betas" in options:
+        betas = None if options["trained_betas"] is None else list(map(float, options["trained_betas"]))
+        original = {"trained_betas": betas, "rescale_betas_zero_snr": options.get("rescale_betas_zero_snr", False)}
+    elif not original:
+        original = {"sigma_max": options["sigma_max"]} if "sigma_max" in options else {}
+    return rebuilt(scheduler, **original, **{_ORIGINAL: original})
+
+
+def _table_holds_knob(scheduler: Any, solver: Solver) -> bool:
+    """Whether a new table in the config is all that it takes: the timesteps must not be picked by their levels."""
+    options = _options(scheduler)
+    return (
+        solver.form != "flow"
+        and "trained_betas" in options
+        and "snr_shift_scale" not in options  # It rewrites the table.
+        and not any(options.get(option) for option in _PICK_BY_LEVEL)
+        and not math.isfinite(options.get("lambda_min_clipped", -math.inf))
+        and options.get("timestep_type") != "continuous"
+        and options.get("interpolation_type") != "log_linear"
+    )
+
+
+def _refuse(*arguments: Any, **options: Any) -> NoReturn:
+    raise ValueError(
+        "this scheduler's config cannot hold lam, so saving or rebuilding it would lose the knob; do that with "
+        "noiseknob.rescale(scheduler, 1.0), and rescale afterwards"
+    )
+
+
+class _Tripwire(list[str]):
+    """Takes the place of the list that `from_config`, of any class, searches first."""
+
+    __contains__ = _refuse
+
+
+def _forbid_rebuilding(scheduler: Any) -> None:
+    scheduler.register_to_config(_use_default_values=_Tripwire(scheduler.config.get("_use_default_values", ())))
+    replace_method(scheduler, "save_config", _refuse)

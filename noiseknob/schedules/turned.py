@@ -1,0 +1,168 @@
+"""Turns the knobs of a diffusers scheduler: the network keeps its timestep labels, and the steps get new levels."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from noiseknob.schedules.knobs import Schedule
+from noiseknob.schedules.solvers import PURE_NOISE, Solver, is_ranged, solver_of, step_inputs
+from noiseknob.schedules.tables import TRAIN_STEPS, Table
+
+
+class KnobError(ValueError):
+    """A knob would do nothing to a scheduler, or something else than it should."""
+
+
+def solver_in(scheduler: Any) -> Solver | None:
+    return solver_of((kind.__name__ for kind in type(scheduler).__mro__), scheduler.config)
+
+
+def rebuilt(scheduler: Any, **settings: Any) -> Any:
+    """A new scheduler of the same class. `from_config` skips what is listed as left at its default."""
+    defaults = [key for key in scheduler.config.get("_use_default_values", ()) if key not in settings]
+    return type(scheduler).from_config({**scheduler.config, **settings, "_use_default_values": defaults})
+
+
+def table_settings(table: Table) -> dict[str, Any]:
+    """The config for this `alpha_bar`. Zero-SNR rescaling leaves a table alone only if it already ends in 0."""
+    with np.errstate(invalid="ignore"):
+        betas = 1 - table / np.concatenate([[1], table[:-1]])
+    return {"trained_betas": betas.tolist(), "rescale_betas_zero_snr": bool(table[-1] == 0)}
+
+
+def replace_method(scheduler: Any, name: str, method: Callable[..., Any]) -> None:
+    """Pipelines read these methods' signatures, to learn what to pass."""
+    stand_in: Any = functools.partial(method)
+    stand_in.__signature__ = inspect.signature(getattr(scheduler, name))
+    setattr(scheduler, name, stand_in)
+
+
+def _array(values: Any) -> Table:
+    return torch.as_tensor(values).detach().cpu().double().numpy()
+
+
+class Turned:
+    """Makes `scheduler` follow `schedule`. `plain` is its twin with no knob, which picks the labels and levels."""
+
+    def __init__(self, scheduler: Any, plain: Any, solver: Solver, schedule: Schedule) -> None:
+        self.scheduler, self.plain, self.solver, self.schedule = scheduler, plain, solver, schedule
+        self._unchecked: Tensor | None = None  # The sigmas that were set, until the first step.
+        if "alphas_cumprod" in vars(plain) and solver.form != "flow":
+            self._set_table()
+        if "sigma_data" in inspect.signature(type(plain).__init__).parameters:  # EDM scales the first noise by this.
+            scheduler.register_to_config(sigma_max=float(self._stepping(torch.tensor([plain.config.sigma_max]))))
+        replace_method(scheduler, "set_timesteps", self.set_timesteps)
+        replace_method(scheduler, "step", self.step)
+        if solver.climbs and solver.form == "table":
+            replace_method(scheduler, "_get_variance", self._variance)
+
+    def set_timesteps(self, *arguments: Any, **options: Any) -> None:
+        scheduler, plain = self.scheduler, self.plain
+        type(scheduler).set_timesteps(scheduler, *arguments, **options)
+        plain.set_timesteps(*arguments, **options)
+        scheduler.timesteps = plain.timesteps
+        if self.solver.form != "table":
+            self._set_sigmas()
+        if is_ranged(self.schedule) and not self.solver.climbs:
+            levels = self.schedule.stepping(*self._visited())
+            if (np.diff(levels) < 0).any():
+                raise KnobError(
+                    f"{type(plain).__name__} cannot step back up to more noise, as it would have to at the edge of "
+                    "schedule.t_min to schedule.t_max; widen the range, or set sampler.solver=ddim"
+                )
+
+    def step(self, model_output: Tensor, timestep: Any, sample: Tensor, *arguments: Any, **options: Any) -> Any:
+        scheduler, schedule = self.scheduler, self.schedule
+        replaced = self._unchecked is not None and not np.array_equal(_array(scheduler.sigmas), _array(self._unchecked))
+        if replaced or options.get("per_token_timesteps") is not None:
+            raise KnobError("the pipeline steps along noise levels of its own, which the knob does not reach")
+        self._unchecked = None
+        if schedule.eps_scale != 1 or schedule.tsr_k != 1 or (schedule.apply == "x0" and schedule.lam != 1):
+            sample, model_output = self._step_inputs(timestep, sample, model_output)
+        return type(scheduler).step(scheduler, model_output, timestep, sample, *arguments, **options)
+
+    def idle_knob(self) -> str | None:
+        """A knob that is off rest, and yet changes none of the steps that `set_timesteps` has laid out."""
+        a, t = self._visited()
+        if self.schedule.lam != 1 and not (self.schedule.acts(t) & (a >= PURE_NOISE)).any():
+            return "lam"
+        if self.schedule.tsr_k != 1 and (a < PURE_NOISE).all():
+            return "tsr_k"
+        if self.schedule.eps_scale != 1 and (a < PURE_NOISE).all() and self._prediction() != "epsilon":
+            return "eps_scale"
+        return None
+
+    def _set_table(self) -> None:
+        table = self.plain.alphas_cumprod
+        levels = self.schedule.stepping(_array(table), self._on_scale(np.arange(len(table))))
+        self.scheduler.alphas_cumprod = self._tensor(levels, table)
+        if getattr(self.plain, "final_alpha_cumprod", 1) != 1:
+            self.scheduler.final_alpha_cumprod = self.scheduler.alphas_cumprod[0]
+        if ((_array(self.scheduler.alphas_cumprod) == 0) & (_array(table) > 0)).any():
+            raise self._out_of_range()
+
+    def _set_sigmas(self) -> None:
+        scheduler, plain = self.scheduler, self.plain
+        if self.solver.form == "flow" and plain.sigmas.max() > 1:
+            raise KnobError(f"{type(plain).__name__} is set to flow matching, and yet its sigmas exceed 1")
+        sigmas = self._unchecked = scheduler.sigmas = self._stepping(plain.sigmas)
+        if not sigmas.isfinite().all():
+            raise self._out_of_range()
+        if "sigmas_interpol" in vars(plain):  # KDPM2's midpoints.
+            scheduler.sigmas_interpol = self._stepping(plain.sigmas_interpol)
+        if "sigmas_down" in vars(plain):  # Its ancestral form splits each level into noise that stays and fresh noise.
+            following = torch.cat([sigmas[1:2], sigmas[3:], sigmas.new_zeros(2)]).to(plain.sigmas_down.device)
+            scheduler.sigmas_down = (following**2 / sigmas.to(following.device)).nan_to_num()
+            scheduler.sigmas_up = (following**2 - scheduler.sigmas_down**2).sqrt()
+
+    def _stepping(self, sigmas: Tensor) -> Tensor:
+        labels = np.zeros(len(sigmas))  # The level after the last step has none.
+        if self.solver.labelled:
+            labels[: len(self.plain.timesteps)] = self._on_scale(_array(self.plain.timesteps))
+        levels = self.schedule.stepping(self.solver.alpha_bar(_array(sigmas)), labels)
+        return self._tensor(self.solver.sigmas(levels), sigmas)
+
+    def _visited(self) -> tuple[Table, NDArray[Any]]:
+        """The plain level and the label at each call of the network."""
+        timesteps = _array(self.plain.timesteps)
+        if self.solver.form == "table":
+            return _array(self.plain.alphas_cumprod)[timesteps.astype(int)], self._on_scale(timesteps)
+        return self.solver.alpha_bar(_array(self.plain.sigmas)[: len(timesteps)]), self._on_scale(timesteps)
+
+    def _step_inputs(self, timestep: Any, sample: Tensor, model_output: Tensor) -> tuple[Tensor, Tensor]:
+        scheduler, schedule = self.scheduler, self.schedule
+        if self.solver.form == "table":
+            a, t = _array(self.plain.alphas_cumprod[int(timestep)]), self._on_scale(_array(timestep))
+        else:
+            if scheduler.step_index is None:
+                scheduler._init_step_index(timestep)
+            a, t = (values[scheduler.step_index] for values in self._visited())
+        knobs = (float(knob(a, t)) for knob in (schedule.stepping, schedule.powered, schedule.eps_gain))
+        weights = step_inputs(self.solver, self._prediction(), *knobs)
+
+        channels = sample.shape[1]  # Any further ones in the output hold a learnt variance.
+        x, output = sample.float(), model_output[:, :channels].float()
+        x, output = (float(of_x) * x + float(of_output) * output for of_x, of_output in weights)
+        return x.to(sample.dtype), torch.cat([output.to(model_output.dtype), model_output[:, channels:]], dim=1)
+
+    def _variance(self, timestep: Any, prev_timestep: Any) -> Tensor:
+        """DDIM's is negative on a step to more noise, and its root NaN. As in our own loop, no noise is added there."""
+        return type(self.scheduler)._get_variance(self.scheduler, timestep, prev_timestep).clamp(min=0)
+
+    def _prediction(self) -> str:
+        return "flow_prediction" if self.solver.form == "flow" else self.plain.config.prediction_type
+
+    def _on_scale(self, timesteps: NDArray[Any]) -> NDArray[Any]:
+        return timesteps * TRAIN_STEPS / self.plain.config.num_train_timesteps
+
+    def _tensor(self, values: Table, like: Tensor) -> Tensor:
+        return torch.from_numpy(values).to(like.dtype).to(like.device)
+
+    def _out_of_range(self) -> KnobError:
+        return KnobError(f"lam {self.schedule.lam} takes the noise levels out of range; choose a value nearer 1")
