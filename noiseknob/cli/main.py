@@ -10,6 +10,11 @@ from pathlib import Path
 
 from noiseknob.errors import UserError, one_line
 
+_DOWNLOADS = (
+    *("coco", "ade20k", "drawbench", "cifar10", "nyu"),
+    *("ldmseg", "sd15", "diffusers", "marigold", "judge", "features"),
+)
+
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
@@ -58,8 +63,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     report.add_argument("--wandb", action="store_true", help="also publish to W&B")
 
     download = command("download", "fetch a data set or weights", "coco")
-    download.add_argument("what", choices=["coco", "ade20k", "ldmseg", "sd15", "drawbench", "judge", "cifar10", "nyu"])
-    download.add_argument("--id", help="for ldmseg, sd15 and judge: another Hub id than the default")
+    download.add_argument("what", choices=_DOWNLOADS)
+    download.add_argument("--id", help="for what comes from the Hub: another Hub id than the default")
 
     dashboard = command("dashboard", "make the W&B workspace", "--entity my-team")
     for logged in (report, dashboard):

@@ -110,7 +110,7 @@ def test_a_reused_folder_keeps_the_earlier_table(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "points"),
-    [("table1", 8), ("table3", 24), ("table5", 4), ("table6", 2), ("table7", 2), ("verify", 5), ("rivals", 21)],
+    [("table1", 8), ("table3", 24), ("table5", 4), ("table6", 2), ("table7", 2), ("verify", 6), ("rivals", 21)],
 )
 def test_experiments_run_on_mini_without_published_figures(run, name, points):
     result = run(f"+experiment={name}", "model=mini", "dataset=scenes", "dataset.limit=2", "sampler.steps=2")
@@ -129,8 +129,8 @@ def test_experiments_run_on_mini_without_published_figures(run, name, points):
         (
             "verify",
             "pq",
-            [51.7, 51.7, 52.7, 52.7, 51.7],
-            ["less float32", "apply=x0 changes", "sampling error", "-hours"],
+            [51.7, 51.7, 52.7, 52.7, 51.7, None],
+            ["less float32", "apply=x0 changes", "sampling error", "-hours", "ensemble=10"],
         ),
     ],
 )
