@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from noiseknob.datasets.base import Picture
+from noiseknob.tasks.drawing import Drawing
+
 
 class Merged(NamedTuple):
     """An ensemble's prediction."""
@@ -24,3 +27,5 @@ class Task:
     counts: tuple[str, ...] = ()  # Columns to total in every table.
     misfit: Callable[[NDArray[Any]], str | None] = lambda output: None  # What an output must be, if it is not.
     merge: Callable[[Sequence[NDArray[Any]], float], Merged] | None = None  # From the members and `vote_th`.
+    drawing: Drawing | None = None  # How reports show an item.
+    overlay: Callable[[Picture, NDArray[Any]], Picture | None] | None = None  # An output on its photo, if it fits.
