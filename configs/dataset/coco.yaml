@@ -3,5 +3,7 @@ root: ${noiseknob:home}/data/coco
 split: val2017
 annotations: null
 images: null
+exif: auto
+crowds: auto
 limit: null
 haze: 0.0

@@ -13,6 +13,8 @@ from noiseknob.tasks.generation.judges.base import WEIGHTS
 _LICENCES = {
     "coco": "annotations CC BY 4.0 (COCO Consortium); each photo under its Flickr owner's licence",
     "ade20k": "ADE20K's terms of use (https://ade20k.csail.mit.edu/terms)",
+    "nyu": "none stated (NYU Depth v2 by Silberman et al., as Marigold's authors extracted it)",
+    "cifar10": "none stated (Krizhevsky, University of Toronto)",
     "ldmseg": "CC BY-NC 4.0, non-commercial (LDMSeg); CreativeML OpenRAIL-M (its image encoder)",
     "sd15": "CreativeML OpenRAIL-M",
     "drawbench": "none stated (Saharia et al., Google Research)",
@@ -32,12 +34,15 @@ def main(arguments: Namespace) -> int:
             (downloads.ADE20K_IMAGES, data / "ade20k"),
             (downloads.ADE20K_INSTANCES, data / "ade20k/ADEChallengeData2016"),
         ],
+        "nyu": [(downloads.NYU, data / "nyu")],
         "ldmseg": [(downloads.LDMSEG, home() / "weights")],
         "drawbench": [(downloads.DRAWBENCH, data)],
     }
     for source, folder in files.get(what, []):
         downloads.fetch(source, folder, check_checkpoint if what == "ldmseg" else None)
         print(f"Ready: {folder / (source.members[0] if source.members else source.file)}")
+    if what == "cifar10":
+        print(f"Ready: {downloads.fetch_cifar10(data / 'cifar10')}")
     if hub := _HUB.get(what):
         print(f"Ready: {hub.fetch(arguments.id or hub.default)}")
     return 0

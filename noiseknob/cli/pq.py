@@ -5,9 +5,10 @@ import math
 from argparse import Namespace
 from typing import Any
 
+from noiseknob.errors import UserError
 from noiseknob.stats.bootstrap import Interval
 from noiseknob.tasks.segmentation.panoptic import COUNTS, KINDS, METRICS
-from noiseknob.tasks.segmentation.pq_files import score_files
+from noiseknob.tasks.segmentation.pq_files import PanopticFile, score_files
 
 
 def _with_nulls(value: Any) -> Any:
@@ -22,7 +23,13 @@ def _cells(name: str, scores: dict[str, Any]) -> dict[str, str]:
 
 
 def main(arguments: Namespace) -> int:
-    results = list(score_files(arguments.truth, arguments.predictions, arguments.class_agnostic))
+    paths, folders = arguments.predictions, arguments.pngs or [None] * len(arguments.predictions)
+    if len(folders) != len(paths):
+        raise UserError(
+            f"there are {len(paths)} prediction files but {len(folders)} --pngs; give one for each, in order"
+        )
+    truth = PanopticFile(arguments.truth, arguments.truth_pngs)
+    results = list(score_files(truth, list(map(PanopticFile, paths, folders)), arguments.class_agnostic))
     if arguments.json:
         every = {"files": [_with_nulls(result) for result in results]} if len(results) > 1 else {}
         print(json.dumps(_with_nulls(results[-1]) | every))
@@ -37,6 +44,8 @@ def main(arguments: Namespace) -> int:
         ]
     print(f"{'Class-agnostic' if arguments.class_agnostic else 'Class-aware'}, {results[0]['items']} images:")
     print(tabulate(rows, "keys", disable_numparse=True, stralign="right"))
+    for note in dict.fromkeys(note for result in results for note in result.get("notes", ())):
+        print(f"Note: {note}")
     for result in results[1:]:
         print(f"\n{result['file']} less {results[0]['file']}, with 95% paired bootstrap intervals:")
         for metric in METRICS:

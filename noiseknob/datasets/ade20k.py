@@ -10,7 +10,8 @@ import numpy as np
 from noiseknob.datasets.base import Panoptic, Segment, present, unlabelled
 from noiseknob.datasets.coco import json_photos
 from noiseknob.datasets.images import opened, read_photo
-from noiseknob.datasets.photos import Labels, Listing, PhotoSet, first_existing, stem
+from noiseknob.datasets.listing import Listing, first_existing, stem
+from noiseknob.datasets.photos import Labels, PhotoSet
 from noiseknob.errors import UserError
 
 CLASSES = Path(__file__).with_name("ade20k_classes.csv")
@@ -103,6 +104,7 @@ def ade20k(root: Path, max_instances: int = 128) -> PhotoSet:
     else:
         raise UserError(f"{images} is missing; {_CURE}")
     assert photos.labels
+    photos.exif = "ignore"  # Its labels refer to the stored pixels.
     photos.labels = FirstInstances(photos.labels, max_instances)
     photos.notes.append(f"ADE20K was read from {form}, keeping the first {max_instances} segments of each image.")
     return photos

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from noiseknob.datasets.base import Panoptic, Segment, present
 from noiseknob.datasets.images import read_ids
-from noiseknob.datasets.photos import Listing, normal
+from noiseknob.datasets.listing import Listing, normal, spread
 from noiseknob.errors import UserError
 
 K = TypeVar("K")
@@ -46,9 +46,13 @@ def thing_flags(document: Any) -> dict[str, bool | None]:
     }
 
 
+def is_crowd(entry: Any) -> bool:
+    return bool(int(entry.get("iscrowd") or 0))
+
+
 def segment_of(entry: Any, things: dict[str, bool | None]) -> Segment:
     category = id_text(entry["category_id"])
-    return Segment(category, bool(int(entry.get("iscrowd") or 0)), things.get(category))
+    return Segment(category, is_crowd(entry), things.get(category))
 
 
 class Annotation(NamedTuple):
@@ -57,6 +61,7 @@ class Annotation(NamedTuple):
     png: Path
     segments: dict[int, Segment]
     source: Path
+    repeats: int  # Entries under an id that an earlier one has. As in panopticapi, the last counts.
 
     def load(self) -> Panoptic:
         """Without checking the ids against the list."""
@@ -64,21 +69,46 @@ class Annotation(NamedTuple):
 
     def check(self, found: Iterable[int]) -> None:
         if stray := [id_ for id_ in found if id_ and id_ not in self.segments]:
-            raise UserError(f"{self.png} has segment {stray[0]}, which {self.source} lacks; list it or paint it void")
+            cure = "correct the duplicate segment id there" if self.repeats else "list it or paint it void"
+            raise UserError(f"{self.png} has segment {stray[0]}, which {self.source} lacks; {cure}")
 
 
-def panoptic_annotations(path: Path, document: Any, pngs: Path) -> dict[str, Annotation]:
-    """By image id, as a string."""
+def repeat_notes(path: Path, annotations: dict[str, Annotation]) -> list[str]:
+    count = sum(annotation.repeats > 0 for annotation in annotations.values())
+    note = f"{path.name} lists a segment more than once in {count} of its images. As in panopticapi, the last counts."
+    return [note] if count else []
+
+
+def _png_folder(path: Path, names: list[str], taken: Iterable[Path]) -> Path:
+    """Under the JSON's name as in panopticapi, beside it as in DETR and Mapillary, or one up as in detectron2."""
+    own, beside, above = path.with_suffix(""), path.parent, path.parent.parent / path.stem
+    if own.is_dir():
+        return own
+    lying = [beside / name for name in spread(names, 10) if (beside / name).is_file()]
+    namesakes = {other.resolve() for other in taken if lying and other.name == lying[0].name}
+    if lying and lying[0].resolve() not in namesakes:
+        return beside
+    return above if above.is_dir() and above.resolve() != beside.resolve() else own
+
+
+def panoptic_annotations(
+    path: Path, document: Any, pngs: Path | None, taken: Iterable[Path] = (), option: str = ""
+) -> dict[str, Annotation]:
+    """By image id, as a string. `taken` are files that cannot be its PNGs, and `option` names their folder."""
+    with coco_format(path):
+        names = [normal(entry["file_name"]) for entry in document["annotations"]]
+    pngs = pngs or _png_folder(path.absolute(), names, taken)
     if not pngs.is_dir():
-        raise UserError(f"{pngs} is missing; put the PNGs of {path.name} there")
-    listing = Listing(pngs)
+        other = f", or name their folder with {option}" if option else ""
+        raise UserError(f"{pngs} is missing; put the PNGs of {path.name} there{other}")
+    listing = Listing(pngs.absolute())
 
     def annotation(entry: Any) -> Annotation:
-        segments = ((int(info["id"]), segment_of(info, things)) for info in entry["segments_info"])
-        listed = unique(segments, path, f"segment id in image {entry['image_id']}:")
+        listed = {int(info["id"]): segment_of(info, things) for info in entry["segments_info"]}
         if 0 in listed:
             raise UserError(f"{path} lists segment 0 in image {entry['image_id']}, but 0 is void; renumber it")
-        return Annotation(listing.find(normal(entry["file_name"])), listed, path)
+        repeats = len(entry["segments_info"]) - len(listed)
+        return Annotation(listing.find(normal(entry["file_name"])), listed, path, repeats)
 
     with coco_format(path):
         things = thing_flags(document)

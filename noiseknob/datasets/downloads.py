@@ -5,10 +5,13 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from noiseknob.errors import UserError, one_line
@@ -55,6 +58,19 @@ DRAWBENCH = Source(
     "https://huggingface.co/datasets/sayakpaul/drawbench/resolve/main/DrawBench%20Prompts%20-%20Sheet1.csv",
     "drawbench.csv",
 )
+NYU = Source(
+    "https://share.phys.ethz.ch/~pf/bingkedata/marigold/evaluation_dataset/nyuv2/nyu_labeled_extracted.tar",
+    "nyu_labeled_extracted.tar",
+    members=("test",),
+)
+CIFAR10 = Source(
+    "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+    "cifar-10-binary.tar.gz",
+    "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+    ("cifar-10-batches-bin/test_batch.bin",),
+)
+_CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+_CIFAR10_RECORD = np.dtype([("label", np.uint8), ("planes", np.uint8, (3, 32, 32))])
 
 
 def fetch(source: Source, folder: Path, verify: Callable[[Path], object] | None = None) -> None:
@@ -106,6 +122,28 @@ def fetch(source: Source, folder: Path, verify: Callable[[Path], object] | None 
                 (folder / member).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(staging / member, folder / member)
     path.unlink()
+
+
+def fetch_cifar10(folder: Path) -> Path:
+    """Leaves the test pictures as PNGs in `folder/test/<class>/`, and returns `folder/test`."""
+    if (folder / "test").exists():
+        return folder / "test"
+    fetch(CIFAR10, folder)
+    batch = folder / CIFAR10.members[0]
+    records = np.fromfile(batch, _CIFAR10_RECORD)
+    if not len(records) or records.nbytes != batch.stat().st_size or records["label"].max() >= len(_CIFAR10_CLASSES):
+        raise UserError(f"{batch} is cut off or is not CIFAR-10; delete it and download it again")
+    with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as name:
+        staging = Path(name, "test")
+        for number, (label, planes) in enumerate(records):
+            path = staging / _CIFAR10_CLASSES[label] / f"{number:05d}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(planes.transpose(1, 2, 0)).save(path)
+        staging.rename(folder / "test")
+    batch.unlink()
+    with suppress(OSError):  # The user may keep the other batches there.
+        batch.parent.rmdir()
+    return folder / "test"
 
 
 def _unpack(archive: Path, folder: Path, members: Sequence[str]) -> None:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import kornia_rs
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from noiseknob.datasets.base import IdMap, Picture
 from noiseknob.errors import UserError
@@ -17,10 +19,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def opened(path: Path, formats: tuple[str, ...] = _FORMATS) -> Iterator[ImageFile.ImageFile]:
     too_large = UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             yield image
@@ -29,13 +31,29 @@ def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     except FileNotFoundError:
         raise UserError(f"{path} is missing; restore it") from None
     except Image.UnidentifiedImageError:
-        raise UserError(f"{path} is cut off, or is not one of {', '.join(_FORMATS)}; replace or convert it") from None
+        raise UserError(f"{path} is cut off, or is not one of {', '.join(formats)}; replace or convert it") from None
     except (OSError, SyntaxError, ValueError, RuntimeError) as error:
         raise UserError(f"{path} is cut off or damaged ({error}); replace it") from error
 
 
+class Turn(NamedTuple):
+    """A photo's width and height, without and with its EXIF tag."""
+
+    stored: tuple[int, int]
+    upright: tuple[int, int]
+
+
+def turn_of(path: Path) -> Turn | None:
+    """None unless the tag turns or mirrors the photo. Pillow gives a TIFF upright in any case."""
+    with opened(path) as image:
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # A PNG's own method decodes it all.
+        if image.format == "TIFF" or orientation not in range(2, 9):
+            return None
+        return Turn(image.size, (image.height, image.width) if orientation in range(5, 9) else image.size)
+
+
 def read_photo(path: Path, upright: bool = False) -> Picture:
-    """8-bit RGB. `upright` follows the EXIF tag, which annotations do not."""
+    """8-bit RGB. `upright` follows the EXIF tag."""
     with opened(path) as stored:
         image = ImageOps.exif_transpose(stored) if upright else stored
         if image.mode == "F":
@@ -57,18 +75,50 @@ def colour_ids(image: Image.Image) -> IdMap:
     return np.frombuffer(packed, "<u4").reshape(image.height, image.width) & np.uint32(0xFFFFFF)
 
 
+def _decode(path: Path, image: Image.Image, bits: int) -> NDArray[Any]:
+    """A colour PNG's channels. kornia takes a third of Pillow's time, and keeps all 16 bits."""
+    decode = kornia_rs.io.decode_image_png_u8 if bits == 8 else kornia_rs.io.decode_image_png_u16
+    content = path.read_bytes()
+    try:
+        return np.asarray(decode(content, (image.height, image.width), image.mode.lower()))
+    except Exception as error:  # It raises nothing narrower.
+        raise ValueError(error) from error
+
+
+def _packed(colours: NDArray[np.uint8]) -> IdMap:
+    rows, cols, _ = colours.shape
+    padded = np.append(colours, np.uint8(0))  # Each id is the first 3 of 4 bytes.
+    return np.ndarray((rows, cols), "<u4", padded, strides=(3 * cols, 3)) & np.uint32(0xFFFFFF)
+
+
+def _deep_ids(colours: NDArray[np.uint16]) -> IdMap | None:
+    """From 16 bits a channel, if they are grey levels, or 8-bit colours that were stored wider."""
+    high, low = (colours >> 8).astype(np.uint8), colours.astype(np.uint8)
+    if not high.any() or (high == low).all():
+        return _packed(low)
+    if (colours == colours[..., :1]).all():
+        return np.ascontiguousarray(colours[..., 0])
+    return None if low.any() else _packed(high)
+
+
+def label_ids(image: ImageFile.ImageFile, path: Path) -> IdMap:
+    """The ids of the label file `path`, which is open as `image`."""
+    if image.format in ("JPEG", "MPO", "AVIF"):
+        raise UserError(f"{path} is really a {image.format} file, whose compression blurs ids; export it as a PNG")
+    form = str(image.tile[0].args) if image.format == "PNG" else ""
+    if form == "RGB":  # COCO's own.
+        return _packed(_decode(path, image, 8))
+    if form not in ("RGB;16B", "RGBA;16B", "LA;16B"):
+        return colour_ids(image)
+    ids = None if form == "LA;16B" else _deep_ids(_decode(path, image, 16)[..., :3])
+    if ids is None:
+        raise UserError(f"{path} has several channels of 16 bits; save the ids as 16-bit grey, or as 8-bit RGB")
+    return ids
+
+
 def read_ids(path: Path) -> IdMap:
     with opened(path) as image:
-        if image.format != "PNG" or image.tile[0].args != "RGB":
-            return colour_ids(image)
-        # COCO's own form, on which kornia takes a third of Pillow's time. Each id is then the first 3 of 4 bytes.
-        rows, cols, content = image.height, image.width, path.read_bytes()
-        try:
-            colours = kornia_rs.io.decode_image_png_u8(content, (rows, cols), "rgb")
-        except Exception as error:  # It raises nothing narrower.
-            raise ValueError(error) from error
-        packed = np.append(colours, np.uint8(0))
-        return np.ndarray((rows, cols), "<u4", packed, strides=(3 * cols, 3)) & np.uint32(0xFFFFFF)
+        return label_ids(image, path)
 
 
 def id_colours(ids: IdMap) -> Image.Image:

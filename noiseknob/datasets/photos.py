@@ -1,16 +1,20 @@
-"""Photos on disk, with or without labels: the part that COCO, ADE20K and folders share."""
+"""Photos on disk, with or without labels: the part that all data sets of photos share."""
 
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from noiseknob.datasets.base import Panoptic, Picture
-from noiseknob.datasets.images import PHOTO_SUFFIXES, opened, read_photo
+from noiseknob.datasets.images import Turn, opened, read_photo, turn_of
+from noiseknob.datasets.listing import spread
 from noiseknob.errors import UserError
-from noiseknob.files import digest, digest_path, list_files
+from noiseknob.files import digest, digest_path
 
 READER_VERSION = 1  # Part of every key. Raise it when the same files come to be read differently.
+Exif = Literal["auto", "apply", "ignore"]
+_HEADERS_AT_START = 2000  # The other photos' EXIF tags are read as their turn comes.
 
 
 class Labels(Protocol):
@@ -20,42 +24,23 @@ class Labels(Protocol):
     def record(self, id_: str, /) -> Any:
         """Whatever else determines the labels, as plain data."""
 
-    def read(self, id_: str, /) -> Panoptic: ...
+    def read(self, id_: str, /) -> Any:
+        """A `Panoptic`, or an array of the photo's size."""
 
 
-def normal(name: str) -> str:
-    """A relative file name, the same whether Windows, macOS or Linux wrote it."""
-    return unicodedata.normalize("NFC", name.replace("\\", "/")).removeprefix("./")
-
-
-def stem(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def first_existing(root: Path, names: Iterable[str]) -> Path | None:
-    return next((root / name for name in names if (root / name).exists()), None)
-
-
-class Listing:
-    """A folder's files, found by the name that an annotation gives them."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files = {normal(name): path for name, path in list_files(folder).items()}
-        self._folded = {name.lower(): path for name, path in self.files.items()}
-
-    def find(self, name: str) -> Path:
-        """The file, or the path that it lacks."""
-        return self.files.get(name) or self._folded.get(name.lower()) or self.folder / name
-
-    def photos(self) -> dict[str, Path]:
-        return {name: path for name, path in self.files.items() if name.lower().endswith(PHOTO_SUFFIXES)}
+def _size(truth: Any) -> tuple[int, int]:
+    rows, cols = (truth.ids if isinstance(truth, Panoptic) else truth).shape
+    return cols, rows
 
 
 class PhotoSet:
-    def __init__(self, photos: Mapping[str, Path], labels: Labels | None, cure: str = "restore it") -> None:
-        self.photos, self.labels, self.cure = photos, labels, cure
-        self.provides = frozenset({"image", "panoptic"} if labels else {"image"})
+    kind = "panoptic"  # Of its labels.
+
+    def __init__(
+        self, photos: Mapping[str, Path], labels: Labels | None, cure: str = "restore it", exif: Exif = "auto"
+    ) -> None:
+        self.photos, self.labels, self.cure, self.exif = photos, labels, cure, exif
+        self.provides = frozenset({"image", self.kind} if labels else {"image"})
         self.image_ids: Mapping[str, Any] = {}
         self.notes: list[str] = []
 
@@ -67,28 +52,66 @@ class PhotoSet:
             for path in (self.photos[id_], *(self.labels.files(id_) if self.labels else ())):
                 if not path.is_file():
                     raise UserError(f"{path} is missing; {self.cure}")
+        if self.labels and self.exif == "auto":
+            for id_, _ in self._turned(spread(sorted(self.photos), _HEADERS_AT_START)):
+                self._upright(id_)
+
+    def _turned(self, ids: Sequence[str]) -> Iterator[tuple[str, Turn]]:
+        """The photos that their EXIF tag turns. A damaged one is reported when it is used."""
+        for id_ in ids:
+            with suppress(UserError):
+                if turn := turn_of(self.photos[id_]):
+                    yield id_, turn
+
+    @cached_property
+    def _labelled_upright(self) -> bool:
+        """The first photo whose labels fit it in one way alone decides for all."""
+        assert self.labels
+        undecided = []
+        for id_, turn in self._turned(sorted(self.photos)):
+            undecided.append(self.photos[id_])
+            with suppress(UserError):
+                if turn.stored != turn.upright and (size := _size(self.labels.read(id_))) in turn:
+                    upright = size == turn.upright
+                    self.notes.append(
+                        f"Photos are {'turned upright' if upright else 'not turned'} by their EXIF tags, since the "
+                        f"labels of {id_} fit only so (dataset.exif={'apply' if upright else 'ignore'})."
+                    )
+                    return upright
+        raise UserError(
+            f"{undecided[0]} has an EXIF rotation, and the size of its labels does not show on which view they were "
+            "drawn; set dataset.exif=apply for the upright photo, or dataset.exif=ignore for the stored pixels"
+        )
+
+    def _upright(self, id_: str) -> bool:
+        """Whether the photo is read through its EXIF tag. A labelled photo without one is not, and keeps its key."""
+        if self.exif == "ignore" or self.labels is None:
+            return self.exif != "ignore"
+        return turn_of(self.photos[id_]) is not None and (self.exif == "apply" or self._labelled_upright)
 
     def describe(self, id_: str) -> dict[str, Any]:
         return {"image_id": self.image_ids[id_]} if self.image_ids else {}
 
     def input(self, id_: str) -> Picture:
-        return read_photo(self.photos[id_], upright=self.labels is None)
+        return read_photo(self.photos[id_], self._upright(id_))
 
     def input_key(self, id_: str) -> str:
-        return digest([READER_VERSION, digest_path(self.photos[id_]), self.labels is None])
+        return digest([READER_VERSION, digest_path(self.photos[id_]), self._upright(id_)])
 
-    def truth(self, id_: str) -> Panoptic:
+    def truth(self, id_: str) -> Any:
         assert self.labels
-        truth = self.labels.read(id_)
-        rows, cols = truth.ids.shape
-        with opened(self.photos[id_]) as photo:
-            if photo.size != (cols, rows):
-                source = next(iter(self.labels.files(id_)), "the annotation")
-                turned = " (labels refer to the stored pixels, not to an EXIF rotation)" * (photo.size == (rows, cols))
-                raise UserError(
-                    f"{source} is {cols}×{rows} but its photo {self.photos[id_]} is {photo.width}×{photo.height}"
-                    f"{turned}; save both at one size"
-                )
+        truth, photo = self.labels.read(id_), self.photos[id_]
+        turn, upright = turn_of(photo), self._upright(id_)
+        with opened(photo) as image:
+            size, labelled = turn.upright if turn and upright else image.size, _size(truth)
+        if size != labelled:
+            source, cure = next(iter(self.labels.files(id_)), "the annotation"), "save both at one size"
+            if turn and labelled in turn:
+                other = "ignore" if upright else "apply"
+                cure = f"it fits under dataset.exif={other}: set that, or draw all labels on one view of the EXIF tag"
+            raise UserError(
+                f"{source} is {labelled[0]}×{labelled[1]} but its photo {photo} is {size[0]}×{size[1]}; {cure}"
+            )
         return truth
 
     def truth_key(self, id_: str) -> str:

@@ -13,7 +13,10 @@ class Scenes:
     notes = ("The data is synthetic: generated 64×64 scenes. These figures say nothing about LDMSeg on COCO.",)
 
     def ids(self) -> list[str]:
-        return [f"{number:05d}" for number in range(COUNT)]
+        return self.first_ids(COUNT)
+
+    def first_ids(self, limit: int) -> list[str]:
+        return [f"{number:05d}" for number in range(min(limit, COUNT))]
 
     def input(self, id_: str) -> Picture:
         return draw_scene(int(id_))[0]

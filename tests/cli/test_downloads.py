@@ -4,11 +4,14 @@ import tarfile
 import zipfile
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from conftest import respond
+from PIL import Image
 from samples import write_coco
 
 from noiseknob.datasets import downloads
+from noiseknob.datasets.depth import nyu
 
 
 def zipped(members):
@@ -115,3 +118,38 @@ def test_members_that_point_outside_are_refused(cli, hosted, tmp_path, monkeypat
 def test_hub_files_are_fetched_by_id(cli):
     result = cli("download", "judge", "--id", "HuggingFaceTB/SmolVLM-256M-Instruct")
     assert result.status == 0 and "snapshots" in result.out
+
+
+def tar_of(members, mode="w"):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode=mode) as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
+def test_cifar10_becomes_pngs_by_class_or_nothing(cli, hosted, tmp_path, monkeypatch):
+    planes = np.random.default_rng(0).integers(256, size=(3, 3, 32, 32), dtype=np.uint8)
+    batch = b"".join(bytes([label]) + picture.tobytes() for label, picture in zip((3, 9, 3), planes, strict=True))
+    folder, source = tmp_path / "home/data/cifar10", downloads.CIFAR10
+
+    def download(content):
+        monkeypatch.setattr(downloads, "CIFAR10", hosted(source, tar_of({source.members[0]: content}, "w:gz")))
+        return cli("download", "cifar10")
+
+    assert "cut off" in download(batch[:-1]).err and not (folder / "test").exists()
+    (folder / source.members[0]).unlink()
+    assert download(batch).status == 0 and [path.name for path in folder.iterdir()] == ["test"]
+    for name, picture in zip(("cat/00000", "truck/00001", "cat/00002"), planes, strict=True):
+        assert np.array_equal(Image.open(folder / f"test/{name}.png"), picture.transpose(1, 2, 0))
+    assert download(b"").status == 0  # Nothing is fetched again.
+
+
+def test_nyu_keeps_the_test_split_where_the_data_set_looks(cli, hosted, tmp_path, monkeypatch):
+    members = {f"./{split}/cafe_0001/rgb_0001.png": b"" for split in ("test", "train")}
+    monkeypatch.setattr(downloads, "NYU", hosted(downloads.NYU, tar_of(members), checksum=False))
+    assert cli("download", "nyu").status == 0
+    assert [path.name for path in (tmp_path / "home/data/nyu").iterdir()] == ["test"]
+    assert nyu(tmp_path / "home/data/nyu").ids() == ["cafe_0001/rgb_0001.png"]

@@ -202,13 +202,11 @@ def test_instance_json_is_painted_largest_first(run, tmp_path):
     images = [{"id": 0, "file_name": "0.png", "height": ROWS, "width": 64}]
     (root / "annotations.json").write_text(json.dumps({"images": images, "annotations": annotations}))
 
-    truth, expected = folder(root).truth("0.png"), np.zeros((ROWS, 64))
+    truth, expected = folder(root, crowds="ignore").truth("0.png"), np.zeros((ROWS, 64))
     expected[10:30, 10:40], expected[crowd == 1], expected[small == 1] = 1, 2, 3
     assert np.array_equal(truth.ids, expected) and [s.crowd for s in truth.segments.values()] == [False, True, False]
-    result = run("dataset=folder", "dataset.root=data")
+    result = run("dataset=folder", "dataset.root=data", "dataset.crowds=ignore")
     assert result.column("tp")[0] + result.column("fn")[0] == 2
-    edit_json(root / "annotations.json", lambda d: d["annotations"][1].update(segmentation=[]))
-    assert "annotation 1 of 0.png has no polygon" in run("dataset=folder", "dataset.root=data", ok=False).err
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from noiseknob.datasets.annotations import Annotation, panoptic_annotations, thing_flags
+from noiseknob.datasets.annotations import Annotation, panoptic_annotations, repeat_notes, thing_flags
 from noiseknob.datasets.base import Panoptic
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
@@ -22,12 +22,23 @@ COLUMNS = (*COUNTS, "iou_sum")
 Tally = dict[str, list[float]]  # COLUMNS by category.
 
 
-def _read(path: Path) -> tuple[dict[str, Annotation], dict[str, bool | None]]:
-    document = read_json(path)
-    pngs = path.with_suffix("")
-    if not pngs.is_dir() and (detectron2 := path.absolute().parent.parent / path.stem).is_dir():
-        pngs = detectron2
-    return panoptic_annotations(path, document, pngs.absolute()), thing_flags(document)
+class PanopticFile(NamedTuple):
+    path: Path
+    pngs: Path | None = None  # Their folder, if the user named it.
+
+
+def _read(files: Sequence[PanopticFile]) -> tuple[list[dict[str, Annotation]], dict[str, bool | None]]:
+    """The annotations of each file, and the categories of the first, which is the truth."""
+    sets: list[dict[str, Annotation]] = []
+    things = {}
+    for path, pngs in files:
+        document = read_json(path)
+        others = (earlier for file, earlier in zip(files, sets, strict=False) if not file.path.samefile(path))
+        taken = (annotation.png for earlier in others for annotation in earlier.values())
+        annotations = panoptic_annotations(path, document, pngs, taken, "--pngs" if sets else "--truth-pngs")
+        things = things if sets else thing_flags(document)
+        sets.append(annotations)
+    return sets, things
 
 
 def _tally(annotation: Annotation, truth: Panoptic, predicted: Annotation, class_agnostic: bool) -> Tally:
@@ -74,10 +85,12 @@ def _summary(sums: Floats) -> dict[str, Any]:
     return values | counts | {"iou_sum": float(sums[:, -1].sum())}
 
 
-def score_files(truth_path: Path, prediction_paths: Sequence[Path], class_agnostic: bool) -> Iterator[dict[str, Any]]:
+def score_files(
+    truth_file: PanopticFile, predictions: Sequence[PanopticFile], class_agnostic: bool
+) -> Iterator[dict[str, Any]]:
     """One result for each prediction file. All but the first hold their paired difference from the first."""
-    truths, things = _read(truth_path)
-    sets = [_read(path)[0] for path in prediction_paths]
+    truth_path, prediction_paths = truth_file.path, [file.path for file in predictions]
+    (truths, *sets), things = _read([truth_file, *predictions])
     things = things or {segment.category: None for truth in truths.values() for segment in truth.segments.values()}
     for path, annotations in zip([truth_path, *prediction_paths], [truths, *sets], strict=True):
         if lacking := [id_ for id_ in truths if id_ not in annotations]:
@@ -97,6 +110,8 @@ def score_files(truth_path: Path, prediction_paths: Sequence[Path], class_agnost
     for number, path in enumerate(prediction_paths):
         sums = counts[number].sum(0)
         result: dict[str, Any] = {"file": str(path), "items": len(truths), **_summary(sums)}
+        if notes := repeat_notes(truth_path, truths) + repeat_notes(path, sets[number]):
+            result["notes"] = notes
         if not class_agnostic:
             for thing, kind in KINDS.items():
                 result[kind] = _summary(sums[[index for name, index in categories.items() if things[name] is thing]])

@@ -1,0 +1,157 @@
+"""A label PNG for each photo, and what its values mean in this data set."""
+
+from collections.abc import Mapping, Set
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from noiseknob.datasets.base import IdMap, Panoptic, Segment
+from noiseknob.datasets.images import opened
+from noiseknob.datasets.label_maps import read_label_map
+from noiseknob.datasets.listing import spread
+from noiseknob.datasets.pairing import CITYSCAPES_ENDINGS
+from noiseknob.errors import UserError
+
+_MARKS = (65535, 255)  # What tools write for void, and also for the object of a two-level mask.
+_SMALL = 64  # Ids from here on may as well be grey levels that were spread out to be seen.
+_SURVEY_PIXELS, _SURVEY_FILES = 30_000_000, (16, 500)
+
+# From cityscapesScripts' labels.py: the classes that it evaluates.
+_CITYSCAPES_STUFF = frozenset({7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23})
+_CITYSCAPES_THINGS = frozenset({24, 25, 26, 27, 28, 31, 32, 33})
+_CITYSCAPES_CLASSES, _CITYSCAPES_INSTANCES = range(34), range(24_000, 34_000)
+
+
+class Survey(NamedTuple):
+    """The values in files from all over a data set. Every file is held against the outcome when it is read."""
+
+    values: dict[Path, frozenset[int]]
+    whole: bool
+
+    def union(self) -> frozenset[int]:
+        return frozenset().union(*self.values.values())
+
+
+def _survey(paths: list[Path]) -> Survey:
+    """A missing or damaged file is passed over, and reported if it is used."""
+    pixels = 1
+    for path in spread(paths, _SURVEY_FILES[0]):
+        with suppress(UserError), opened(path) as image:
+            pixels = max(pixels, image.width * image.height)
+    chosen, values = spread(paths, int(np.clip(_SURVEY_PIXELS // pixels, *_SURVEY_FILES))), {}
+    for path in chosen:
+        with suppress(UserError):
+            labels = read_label_map(path)
+            values[path] = frozenset(() if labels.coloured else labels.values.values())
+    return Survey(values, len(chosen) == len(paths))
+
+
+def _mark(values: Set[int]) -> int | None:
+    """The value that could mean void, unless it is one of a run of ids."""
+    return next((mark for mark in _MARKS if mark in values and not {mark - 1, mark + 1} <= values), None)
+
+
+def _unclear(path: Path, mark: int) -> UserError:
+    return UserError(
+        f"{path} has the value {mark}, which in this data set could be void or a segment; set dataset.ignore={mark} "
+        "if it is void, or else dataset.ignore=none"
+    )
+
+
+def _void_value(survey: Survey) -> int | None:
+    """Among small ids 255 is void, and in masks of 0 and 255 it is the object."""
+    values = survey.union()
+    mark = _mark(values)
+    others = values - {mark}
+    small = bool(others) and max(others) < _SMALL
+    if mark is None:
+        return 255 if small and not survey.whole else None
+    if not others:
+        return None
+    marked = {path: found for path, found in survey.values.items() if mark in found}
+    if small and any(len(found) > 1 for found in marked.values()):
+        return mark
+    raise _unclear(min(marked), mark)
+
+
+def _without(ids: IdMap, void: list[int]) -> IdMap:
+    for id_ in void:
+        ids = ids * (ids != id_)
+    return ids
+
+
+class PngLabels:
+    """Each value or colour is a segment. 0 or black is void, and so is the value `ignore`."""
+
+    def __init__(self, paths: Mapping[str, Path], ignore: int | None, surveyed: frozenset[int] | None = None) -> None:
+        """`surveyed` has the values from which `ignore` was decided, unless the user set it."""
+        self.paths, self.ignore, self.surveyed = paths, ignore, surveyed
+
+    def files(self, id_: str) -> list[Path]:
+        return [self.paths[id_]]
+
+    def record(self, id_: str) -> Any:
+        return self.ignore
+
+    def read(self, id_: str) -> Panoptic:
+        labels = read_label_map(self.paths[id_])
+        if self.surveyed is not None and labels.coloured:
+            return Panoptic(labels.ids, dict.fromkeys(labels.values, Segment()))
+        if self.surveyed is not None:
+            self._check(self.paths[id_], frozenset(labels.values.values()), self.surveyed)
+        void = [id_ for id_, value in labels.values.items() if value == self.ignore]
+        return Panoptic(_without(labels.ids, void), {id_: Segment() for id_ in labels.values if id_ not in void})
+
+    def _check(self, path: Path, values: frozenset[int], surveyed: frozenset[int]) -> None:
+        mark = _mark(values | surveyed)
+        if mark is None or mark not in values:
+            return
+        others = (values | surveyed) - {mark}
+        if not (max(others, default=0) < _SMALL if self.ignore == mark else not others):
+            raise _unclear(path, mark)
+
+
+class CityscapesLabels(PngLabels):
+    """`*_instanceIds.png`, with the segments that cityscapesScripts' createPanopticImgs.py makes of it."""
+
+    def read(self, id_: str) -> Panoptic:
+        labels, segments, void = super().read(id_), {}, []
+        for value in labels.segments:
+            kind = value // 1000 or value
+            if kind in _CITYSCAPES_STUFF | _CITYSCAPES_THINGS:
+                thing = kind in _CITYSCAPES_THINGS
+                segments[value] = Segment(str(kind), crowd=thing and value == kind, thing=thing)
+            else:
+                void.append(value)
+        return Panoptic(_without(labels.ids, void), segments)
+
+
+def _is_cityscapes(survey: Survey) -> bool:
+    """Other tools write their own classes under Cityscapes' file names."""
+    values = survey.union() - set(_MARKS)
+    known = all(value in _CITYSCAPES_CLASSES or value in _CITYSCAPES_INSTANCES for value in values)
+    return known and any(value in _CITYSCAPES_INSTANCES for value in values)
+
+
+def png_labels(paths: Mapping[str, Path], ignore: int | str) -> tuple[PngLabels, list[str]]:
+    """The labels, and notes on what was assumed."""
+    files = [paths[id_] for id_ in sorted(paths)]
+    named_cityscapes = files[0].name.lower().endswith(CITYSCAPES_ENDINGS)
+    chosen = ignore if isinstance(ignore, int) else None
+    if ignore != "auto" and not named_cityscapes:
+        return PngLabels(paths, chosen), []
+    survey = _survey(files)
+    if named_cityscapes and _is_cityscapes(survey):
+        note = "Labels were read as Cityscapes': classes that it does not evaluate are void, and groups are crowds."
+        return CityscapesLabels(paths, chosen), [note]
+    if ignore != "auto":
+        return PngLabels(paths, chosen), []
+    void, values = _void_value(survey), survey.union()
+    notes = []
+    if void:
+        notes.append(f"In the label PNGs {void} is void, since the other ids are small (dataset.ignore={void}).")
+    elif mark := _mark(values):
+        notes.append(f"The label PNGs were read as masks in which {mark} is the object (dataset.ignore=none).")
+    return PngLabels(paths, void, values), notes
