@@ -6,7 +6,7 @@ from pathlib import Path
 
 from noiseknob.datasets.base import Picture
 from noiseknob.datasets.images import opened, read_photo
-from noiseknob.datasets.photos import Listing
+from noiseknob.datasets.listing import Listing
 from noiseknob.errors import UserError
 from noiseknob.files import digest_path, home
 from noiseknob.watch import changed
