@@ -129,7 +129,7 @@ def against_reference(samples: FeatureSet, reference: FeatureSet) -> dict[str, S
     }
 
 
-def _mean_over_items(values: Floats) -> SetScore:
+def _mean_over_items(values: NDArray[Any]) -> SetScore:
     return SetScore(float(values.mean()), by_item=values)
 
 
@@ -143,7 +143,7 @@ def set_difference(score: SetScore, baseline: SetScore, groups: NDArray[np.intp]
 
     scored = ~np.isnan(score.by_item) | ~np.isnan(baseline.by_item)
     _, index = np.unique(groups[scored], return_inverse=True)
-    errors = [np.bincount(index, (_errors(score.by_item) - _errors(baseline.by_item))[scored])]
+    errors: list[NDArray[Any]] = [np.bincount(index, (_errors(score.by_item) - _errors(baseline.by_item))[scored])]
     if score.by_reference is not None and baseline.by_reference is not None:
         errors.append(_errors(score.by_reference) - _errors(baseline.by_reference))
     units, fewest = len(errors[0]), min(map(len, errors))

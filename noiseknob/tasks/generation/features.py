@@ -24,7 +24,7 @@ FEATURES = HubFiles(
 )
 # As in Stein et al. (arXiv:2306.04675): resized with no crop, and scaled by ImageNet's statistics.
 _SIZE = 224
-_MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class FeatureNetwork:

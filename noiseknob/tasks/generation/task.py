@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from noiseknob.tasks.base import Task
+from noiseknob.tasks.generation.drawing import DRAWING
 
 
 def _misfit(picture: NDArray[Any]) -> str | None:
@@ -18,4 +19,5 @@ GENERATION = Task(
     dear_outputs=True,
     counts=("blanked",),
     misfit=_misfit,
+    drawing=DRAWING,
 )
