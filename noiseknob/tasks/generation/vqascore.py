@@ -1,11 +1,13 @@
 """`evaluator=vqascore`: the judge's probability that the picture shows the prompt."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from noiseknob.stats.metrics import Metric
-from noiseknob.tasks.evaluator import Case, Row
-from noiseknob.tasks.generation.judges.base import Judged, Verdict
+from noiseknob.tasks.evaluator import Case
+from noiseknob.tasks.generation.judges.base import Judged
+from noiseknob.tasks.generation.judges.verdict import Verdict
 
 QUESTION = 'Does this picture show "{prompt}"? Answer yes or no.'
 
@@ -18,11 +20,5 @@ class VQAScore(Judged):
     def fingerprint(self) -> Any:
         return [super().fingerprint(), QUESTION]
 
-    def score(self, case: Case) -> Row:
-        question = QUESTION.format(prompt=case.input)
-        score, reply = Verdict(
-            *case.remember(
-                [case.output, question], lambda: self.asked.agree(case.output, question), recheck=not self.base_url
-            )
-        )
-        return {"vqascore": score, "details": {"vqascore": reply}}
+    def verdicts(self, case: Case) -> Iterator[tuple[str, Verdict]]:
+        yield "vqascore", self.agree(case, QUESTION.format(prompt=case.input))

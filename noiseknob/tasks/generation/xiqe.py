@@ -1,12 +1,13 @@
 """`evaluator=xiqe`: the three-turn protocol of X-IQE (Chen, Liu and Ding, arXiv:2305.10843), in our own words."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.evaluator import Case, Row
-from noiseknob.tasks.generation.judges.base import Judged, Verdict
+from noiseknob.tasks.generation.judges.base import Judged
+from noiseknob.tasks.generation.judges.verdict import Verdict
 
 _ENDING = ' Keep the analysis under 100 words, then end with the line "Score: N", where N is a whole number.'
 TURNS = {  # Lowest score, highest score, question. The prompt stays hidden until fidelity has been judged.
@@ -42,15 +43,15 @@ class XIQE(Judged):
     def fingerprint(self) -> Any:
         return [super().fingerprint(), TURNS, _ENDING]
 
-    def score(self, case: Case) -> Row:
+    def verdicts(self, case: Case) -> Iterator[tuple[str, Verdict]]:
         turns: list[str] = []
-        scores, reasoning = {}, {}
         for name, (low, high, question) in TURNS.items():
             turns.append(question.format(prompt=case.input) + _ENDING)
-            ask = partial(self.asked.rate, case.output, turns, low, high)
-            scores[name], reasoning[name] = Verdict(
-                *case.remember([case.output, turns], ask, recheck=not self.base_url)
-            )
-            turns.append(reasoning[name] or "(no reply)")
-        given = [score for score in scores.values() if score is not None]
-        return {**scores, "overall": sum(given) if len(given) == len(TURNS) else None, "details": reasoning}
+            verdict = self.rate(case, turns, low, high)
+            turns.append(verdict.reply)
+            yield name, verdict
+
+    def score(self, case: Case) -> Row:
+        row = super().score(case)
+        scores = [row[name] for name in TURNS]
+        return row | {"overall": None if None in scores else sum(scores)}

@@ -1,14 +1,20 @@
-"""What a judge is, and the keys and plumbing that evaluators with a judge share."""
+"""What evaluators with a judge share: their keys, and when a stored verdict is served."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
-from noiseknob.datasets.base import Picture
 from noiseknob.errors import require
 from noiseknob.hub import HubFiles, component_digest
+from noiseknob.stats.metrics import Metric
+from noiseknob.tasks.evaluator import Case, Row
+from noiseknob.tasks.generation.judges.replies import parse_score
+from noiseknob.tasks.generation.judges.verdict import Judge, Unanswered, Verdict
+
+if TYPE_CHECKING:
+    from noiseknob.tasks.generation.judges.endpoint import Endpoint
 
 JUDGING_VERSION = 1
 WEIGHTS = HubFiles(
@@ -18,19 +24,6 @@ WEIGHTS = HubFiles(
     patterns=("*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"),
     required=("config.json", "*.safetensors"),
 )
-
-
-class Verdict(NamedTuple):
-    score: float | None
-    reply: str
-
-
-class Judge(Protocol):
-    def rate(self, picture: Picture, turns: Sequence[str], low: int, high: int, /) -> Verdict:
-        """`turns` alternates between the user, whose first turn shows the picture, and the judge."""
-
-    def agree(self, picture: Picture, question: str, /) -> Verdict:
-        """The probability of yes, as against no."""
 
 
 @dataclass
@@ -46,6 +39,7 @@ class Judged:
     takes: ClassVar = "picture"
     needs: ClassVar = frozenset({"prompt"})
     counts: ClassVar = ("missing",)
+    metrics: ClassVar[Sequence[Metric]]
 
     def __post_init__(self) -> None:
         if not (self.max_tokens > 0 and self.timeout > 0 and self.concurrency > 0 and self.retries >= 0):
@@ -78,11 +72,58 @@ class Judged:
         _ = self.asked
 
     @cached_property
+    def _endpoint(self) -> "Endpoint":
+        from noiseknob.tasks.generation.judges.endpoint import Endpoint
+
+        assert self.base_url
+        return Endpoint(self.base_url, self.judge, self.api_key_env, self.timeout, self.retries)
+
+    @cached_property
     def asked(self) -> Judge:
         if self.base_url:
             from noiseknob.tasks.generation.judges.remote import RemoteJudge
 
-            return RemoteJudge(self.base_url, self.judge, self.api_key_env, self.max_tokens, self.timeout, self.retries)
+            return RemoteJudge(self._endpoint, self.max_tokens)
         from noiseknob.tasks.generation.judges.local import LocalJudge
 
         return LocalJudge(WEIGHTS.locate(self.judge), self.device, self.max_tokens)
+
+    def still_good(self, row: Row) -> bool:
+        return not row.get("unanswered") and self._still_served(row.get("judge"))
+
+    def _still_served(self, model: str | None) -> bool:
+        return model is None or self._endpoint.serves(model)
+
+    def _remembered(self, case: Case, question: Any, ask: Callable[[], Verdict]) -> Verdict:
+        def good(stored: list[Any]) -> bool:
+            verdict = Verdict(*stored)
+            return not verdict.is_empty and self._still_served(verdict.model)
+
+        return Verdict(*case.remember([case.output, question], ask, good=good, recheck=not self.base_url))
+
+    def rate(self, case: Case, turns: Sequence[str], low: int, high: int) -> Verdict:
+        verdict = self._remembered(case, turns, lambda: self.asked.rate(case.output, turns, low, high))
+        if self.base_url and verdict.score is not None:  # The reply is what was dear; a stored reading may be wrong.
+            return verdict._replace(score=parse_score(verdict.reply, low, high))
+        return verdict
+
+    def agree(self, case: Case, question: str) -> Verdict:
+        return self._remembered(case, question, lambda: self.asked.agree(case.output, question))
+
+    def verdicts(self, case: Case) -> Iterator[tuple[str, Verdict]]:
+        """Each metric's name and verdict, as it is answered."""
+        raise NotImplementedError
+
+    def score(self, case: Case) -> Row:
+        row: Row = {metric.name: None for metric in self.metrics}
+        details = {}
+        try:
+            for name, verdict in self.verdicts(case):
+                row[name], details[name] = verdict.score, verdict.reply
+                if verdict.model:
+                    row["judge"] = verdict.model
+                if verdict.score is None:
+                    details["reason"] = f"the judge's replies gave no clear score for {name}"
+        except Unanswered as reason:
+            row["unanswered"], details["reason"] = 1, str(reason)
+        return row | {"details": details}

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from noiseknob.datasets.base import Picture
 from noiseknob.hub import load_component
-from noiseknob.tasks.generation.judges.base import Verdict
+from noiseknob.tasks.generation.judges.verdict import Verdict
 
 
 class LocalJudge:
@@ -48,7 +48,8 @@ class LocalJudge:
             if longest in logs:
                 continue
             inputs = self._inputs(picture, context + answers[longest])
-            logits = self.model(**inputs, logits_to_keep=len(tails[longest]) + 1).logits[0].double().log_softmax(-1)
+            output = self.model(**inputs, logits_to_keep=len(tails[longest]) + 1)
+            logits = output.logits[0].cpu().double().log_softmax(-1)  # On the CPU: mps has no float64.
             for index, tail in enumerate(tails):
                 if len(tail) <= len(tails[longest]) and tail[:-1] == tails[longest][: len(tail) - 1]:
                     logs[index] = logits[range(len(tail)), tail].sum()
