@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from noiseknob.execution.batch import Batch, BatchResult, Control
 from noiseknob.execution.controls import ControlSearch
+from noiseknob.execution.placement import COMPILES
 from noiseknob.execution.point import Point
 from noiseknob.store.keys import Item, set_score_key
 from noiseknob.store.point_store import ItemResult
@@ -33,8 +34,9 @@ class Attempt:
         self._size = min(batch_size, share * point.samples_per_item)
         self._done: Counter[str] = Counter()
         self._device: str | None = None
+        self._compile: str | None = None
 
-    def run(self, on_item: Callable[[], Any] = lambda: None) -> None:
+    def run(self, on_item: Callable[[], Any] = lambda: None, try_compile: bool = False) -> None:
         began = time.monotonic()
         search = ControlSearch(self.point, self.store, wanted=self.spec.has_controls)
         with PointWriter(self.sweep, self.spec, self.point.items.describe) as writer, self._labelling(search):
@@ -48,12 +50,16 @@ class Attempt:
             while controls := search.next_round():
                 self.store = self.store.reopened()
                 self._each_result(controls, search.add)
+            if try_compile:
+                (trial,) = self.work([self._batch(items=[next(self.point.each_item())], try_compile=True)])
+                self._compile = trial.compile
             writer.finish(
                 search.controls(),
                 self._set_scores(writer.features()) if self.point.evaluator.score_set else None,
                 precision=self.store.precision,
                 made_from=self.point.made_from(),
                 timing=self._timing(),
+                compile=self._compile,
                 work=+self._done,
                 seconds=time.monotonic() - began,
             )
@@ -96,6 +102,8 @@ class Attempt:
             for result in results:
                 self._done.update(result.work)
                 self._device = result.device or self._device
+                if self._compile in (None, COMPILES):  # One worker's failure outweighs the others' success.
+                    self._compile = result.compile or self._compile
                 for item_result in result.items:
                     take(item_result)
 

@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     size: int = 1  # Samples in one pass of the network.
     remaining: int = 0  # At most this many more items will come to this worker in this command.
     features: NDArray[np.float32] | None = None  # In place of items: all the point's, for its metrics over sets.
+    try_compile: bool = False  # Its items are sampled compiled, only to see whether that works.
 
 
 class BatchResult(NamedTuple):
@@ -35,3 +36,4 @@ class BatchResult(NamedTuple):
     work: Counter[str]  # What was computed rather than found, and the milliseconds spent sampling.
     device: str | None = None
     set_scores: bytes | None = None
+    compile: str | None = None  # How compiling went, if it was tried.

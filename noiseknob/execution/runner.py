@@ -12,7 +12,7 @@ from noiseknob.errors import NotFinite, PointError, UserError, one_line
 from noiseknob.execution.attempt import Attempt
 from noiseknob.execution.batch import Batch, BatchResult
 from noiseknob.execution.components import Components
-from noiseknob.execution.placement import Placement
+from noiseknob.execution.placement import Placement, compile_warning
 from noiseknob.execution.point import Point
 from noiseknob.execution.pool import WorkerPool
 from noiseknob.execution.preflight import Preflight
@@ -30,6 +30,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
     def __init__(self) -> None:
         self.components = Components()
         self._pool: WorkerPool | None = None
+        self._warned = ""  # The command that was last told of a failed compile.
 
     def __exit__(self, *_: object) -> None:
         if self._pool:
@@ -92,11 +93,20 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
             return batch._replace(remaining=(bar.total - bar.n) // workers)
 
         def work(batches: Iterable[Batch]) -> Generator[BatchResult, None, None]:
-            return self._pool_for(placement).run(map(checked, batches), self.components)
+            with contextlib.closing(self._pool_for(placement).run(map(checked, batches), self.components)) as results:
+                for result in results:
+                    if self._warned != self.components.id and (warning := compile_warning(result.compile)):
+                        tqdm.write(f"warning: {warning}", sys.stderr)
+                        self._warned = self.components.id
+                    yield result
+
+        may_compile = point.runtime.compile is True or (point.runtime.compile == "auto" and placement.kind == "cuda")
 
         def attempt(precision: str) -> None:
             bar.update(start - bar.n)
-            Attempt(sweep, spec, point, precision, work, point.batch_size(placement.kind), workers).run(bar.update)
+            Attempt(sweep, spec, point, precision, work, point.batch_size(placement.kind), workers).run(
+                bar.update, try_compile=may_compile and sweep.tries_compile(spec)
+            )
 
         *finer, last = point.runtime.precisions(placement)
         for precision in finer:

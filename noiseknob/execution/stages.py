@@ -28,6 +28,7 @@ class Stages:
         self.point, self.batch, self.engine = point, batch, engine
         self.work: Counter[str] = Counter()
         self.device: str | None = None  # Where it sampled, if it did.
+        self.compile: str | None = None  # How compiling went, if it was tried.
         self._decoded: dict[Sample, bytes] = {}  # Outputs that `under_thresholds` had at hand.
 
     def check_unchanged(self, item: Item, what: Literal["input", "truth"]) -> None:
@@ -64,7 +65,8 @@ class Stages:
     def _sample(self, samples: list[Sample]) -> Iterator[dict[Sample, bytes]]:
         point, batch = self.point, self.batch
         seeds = [point.sampler.seed_of(sample.item.id, sample.number) for sample in samples]
-        settings = point.schedule, point.sampler, batch.size
+        remaining = batch.remaining * point.samples_per_item
+        settings = point.schedule, point.sampler, batch.size, batch.try_compile or point.runtime.compile, remaining
         passes: Iterator[tuple[Any, float]]
         if point.model.is_pipeline:
             inputs = {first: self._input(first) for first in dict.fromkeys(s._replace(number=0) for s in samples)}
@@ -74,18 +76,21 @@ class Stages:
             encodings = self._fetch("encodings", samples, self._encode, encoding_key)
             conditions = [load(encodings[sample]) for sample in samples]
             sizes = {sample: condition.pop("size") for sample, condition in zip(samples, conditions, strict=True)}
-            remaining = batch.remaining * point.samples_per_item
-            passes = self.engine().sample(seeds, conditions, *settings, point.runtime.compile, remaining)
+            passes = self.engine().sample(seeds, conditions, *settings)
 
         waiting = iter(samples)
         for results, seconds in passes:
-            self.device = self.engine().name
+            self.device, self.compile = self.engine().name, self.engine().compiler.outcome
             self.work.update(timed=len(results), sampling_ms=round(1000 * seconds))
             made: dict[Sample, Any] = {sample: result for result, sample in zip(results, waiting, strict=False)}
             if point.model.is_pipeline:
                 yield {sample: self._packed(output) for sample, output in made.items()}
             else:
                 yield {sample: save({"latents": latents, "size": sizes[sample]}) for sample, latents in made.items()}
+
+    def try_compile(self) -> None:
+        """Past the store: these samples are neither looked up nor kept."""
+        list(self._sample([Sample(item, self.point.selection.haze) for item in self.batch.items]))
 
     def _packed(self, output: Any) -> bytes:
         if output is not None:

@@ -40,7 +40,10 @@ class Worker:
             controls = [c._replace(store=self._stores.setdefault(c.store.id, c.store)) for c in batch.controls]
         batch = batch._replace(store=store, controls=controls)
         stages = Stages(point, batch, lambda: self._engine_for(point, store))
-        return Scoring(stages, memory, self._scoring).run()
+        if batch.try_compile:
+            stages.try_compile()
+            return BatchResult([], stages.work, compile=stages.compile)
+        return Scoring(stages, memory, self._scoring).run()._replace(compile=stages.compile)
 
     def _open(self, batch: Batch) -> tuple[Point, Memory]:
         if self.components.id != batch.command:
@@ -65,7 +68,7 @@ class Worker:
                 gc.collect()
             if self._engine is None:
                 try:
-                    engine = Engine(point.model, self.device, store.precision, self.threads)
+                    engine = Engine(point.model, self.device, store.precision, self.threads, self._scoring)
                 finally:  # A file that is half written does not load, and this says why.
                     _check_loaded(point, store)
                 self._engine = wanted, engine

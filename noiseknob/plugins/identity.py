@@ -30,15 +30,20 @@ def identify(spec: Spec, fingerprint: Callable[[], Any] | None) -> Identity:
 
 
 def code_identity(spec: Spec) -> list[str]:
-    """A user's class counts with its source files, and then those that they import."""
+    """A user's class counts with its source files, and then those that they import.
+
+    One of noiseknob's counts with its own file, unless it has `stored_as`: a name that outlives edits and renaming.
+    """
     target = target_of("", spec)
     kinds = getattr(target, "__mro__", [target])
     modules = [name for name in dict.fromkeys(kind.__module__ for kind in kinds) if not is_own(name)]
     if (
         "__main__" in modules
     ):  # In a notebook or a script, what a class does also hangs on variables that no file shows.
-        return [uuid.uuid4().hex]
-    files = [Path(file) for name in modules if (file := getattr(sys.modules[name], "__file__", None))]
+        return [target.__name__, uuid.uuid4().hex]
+    unreleased = is_own(target.__module__) and "stored_as" not in vars(target)
+    counted = [target.__module__, *modules] if unreleased else modules
+    files = [Path(file) for name in counted if (file := getattr(sys.modules[name], "__file__", None))]
     named = [] if is_own(target.__module__) else [target.__module__]
     imported = imported_files(named + [name for name in modules if _is_local(name)])
     note_imported(imported)

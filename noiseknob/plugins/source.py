@@ -101,6 +101,8 @@ def forget_if_edited(module: str) -> None:
     files = imported_files([module])
     if any(_edited(name, path) for name, path in files.items() if name in sys.modules):
         for name, path in files.items():
+            parent, _, child = name.rpartition(".")
+            getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)  # A folder without __init__.py keeps it.
             sys.modules.pop(name, None)
             _imported.pop(name, None)
             if os.access(compiled := importlib.util.cache_from_source(str(path)), os.W_OK):

@@ -3,28 +3,15 @@
 import csv
 import io
 import math
-import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from tabulate import LATEX_ESCAPE_RULES, tabulate
-
-from noiseknob.errors import UserError, one_line
+from noiseknob.errors import UserError
 from noiseknob.reports.compare import Comparison
 from noiseknob.reports.rivals import ranking
 from noiseknob.reports.rows import Row, describe
+from noiseknob.reports.table import MARKS, Table
 from noiseknob.stats.bootstrap import NO_INTERVAL
-
-_LATEX_HEADINGS = {"lam": r"$\lambda$", "pq": "PQ", "sq": "SQ", "rq": "RQ", "kid": "KID", "fd": "FD", "miou": "mIoU"}
-
-
-class Table(NamedTuple):
-    caption: str
-    cells: list[dict[str, str]]  # A dict for each row, from heading to text.
-    key_columns: int  # How many leading columns name a row.
-
-    def text(self, style: str = "simple") -> str:
-        return tabulate(self.cells, "keys", style, disable_numparse=True, stralign="right")
 
 
 def record(comparison: Comparison, row: Row) -> dict[str, Any]:
@@ -119,7 +106,7 @@ def _measured(comparison: Comparison) -> str:
 def tables(comparison: Comparison, categories: Sequence[Row]) -> list[Table]:
     rows = comparison.pooled
     marked = any(row.best for row in rows)
-    values = {row: _values(comparison, row) | ({" ": row.mark} if marked else {}) for row in rows}
+    values = {row: _values(comparison, row) | ({MARKS: row.mark} if marked else {}) for row in rows}
     found = [*_rankings(comparison), _table(_measured(comparison), comparison, values)]
     if deltas := {row: _deltas(comparison, row) for row in rows if row.deltas and row.baseline is not row}:
         found.append(_table("Difference from the baseline, each with its 95% paired interval", comparison, deltas))
@@ -132,64 +119,26 @@ def _paper_table(comparison: Comparison, columns: Sequence[str] | None) -> Table
     """`columns` have the names of results.csv. A difference comes with its interval."""
     every = {row: _values(comparison, row) | _deltas(comparison, row) for row in comparison.pooled}
     headings = {heading.replace(" ", "_"): heading for heading in every[comparison.pooled[0]]}
-    names = [metric.name for metric in comparison.metrics]
     if unknown := [column for column in columns or () if column not in headings]:
         raise UserError(f"--columns {unknown[0]} is not in the table; choose among {', '.join(headings)}")
+    names = [metric.name for metric in comparison.metrics]
     usual = [*names, *(f"published_{name}" for name in names)]
     if any(row.deltas for row in every):
         usual.append(f"delta_{names[0]}")
     chosen = [headings[column] for column in columns or usual if column in headings]
-    cells = {
-        row: {
-            heading: "" if row.baseline is row and heading.startswith("delta ") else own[heading] for heading in chosen
-        }
-        for row, own in every.items()
-    }
+
+    def cells(row: Row) -> dict[str, str]:
+        against_itself = dict.fromkeys(_deltas(comparison, row), "") if row.baseline is row else {}
+        return {heading: (every[row] | against_itself)[heading] for heading in chosen} | {MARKS: row.mark}
+
     baseline = comparison.baselines_text()
     caption = _measured(comparison) + (f"; differences from {baseline}, with 95% paired intervals" if baseline else "")
-    return _table(caption + "; bold: best beyond chance" * any(row.best for row in every), comparison, cells)
-
-
-def _bold_best(comparison: Comparison, cells: list[list[str]], bold: str) -> list[list[str]]:
-    rows = zip(comparison.pooled, cells, strict=True)
-    return [[bold % cell if row.best and cell else cell for cell in own] for row, own in rows]
+    return _table(caption, comparison, {row: cells(row) for row in every})
 
 
 def markdown(comparison: Comparison, columns: Sequence[str] | None = None) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&$])", r"\\\1", one_line(text)) if text else ""
-
-    table = _paper_table(comparison, columns)
-    headings = [escaped(heading).replace("delta ", "Δ ") if heading != "lam" else "λ" for heading in table.cells[0]]
-    cells = _bold_best(comparison, [list(map(escaped, row.values())) for row in table.cells], "**%s**")
-    return (
-        f"{escaped(table.caption)}:\n\n{tabulate(cells, headings, 'pipe', disable_numparse=True, stralign='right')}\n"
-    )
+    return _paper_table(comparison, columns).markdown()
 
 
 def latex(comparison: Comparison, columns: Sequence[str] | None = None) -> str:
-    """A `tabular` for booktabs."""
-
-    def escaped(text: str) -> str:
-        text = "".join((LATEX_ESCAPE_RULES | {"|": r"\textbar{}"}).get(letter, letter) for letter in text)
-        text = re.sub(r"(?<![^\s\[])-(?=\d)", "$-$", " ".join(text.split()))
-        return f"{{}}{text}" if text.startswith(("[", "*")) else text  # After \\, these would be its options.
-
-    def heading(text: str) -> str:
-        words = [_LATEX_HEADINGS.get(word) or escaped(word) for word in text.split()]
-        return " ".join(words).replace("delta ", r"$\Delta$ ")
-
-    table = _paper_table(comparison, columns)
-    cells = _bold_best(comparison, [list(map(escaped, row.values())) for row in table.cells], r"\textbf{%s}")
-    head, *body = (" & ".join(row) + r" \\" for row in [list(map(heading, table.cells[0])), *cells])
-    alignment = "l" * table.key_columns + "r" * (len(table.cells[0]) - table.key_columns)
-    lines = [
-        rf"\begin{{tabular}}{{{alignment}}}",
-        r"\toprule",
-        head,
-        r"\midrule",
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}",
-    ]
-    return f"% {one_line(table.caption)}\n" + "\n".join(lines) + "\n"
+    return _paper_table(comparison, columns).latex()

@@ -37,6 +37,9 @@ def checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
             f"the published {published} {verdict} the sampling error of lam 1, {own.value:.1f} "
             f"[{own.low:.1f}, {own.high:.1f}]. docs/verify.md says what to look at if it does not."
         )
+    if outcome := next(filter(None, (row.results[0].facts.get("compile") for row in comparison.rows)), None):
+        failure = f"FAILED ({outcome}); the full table will run without it, and slower"
+        yield f"torch.compile {'works here' if outcome == 'works' else failure}."
     yield from _cost([row for row in singles if row.dtype == usual.dtype], table)
 
 

@@ -74,6 +74,10 @@ class Sweep:
     def label(self, point: PointSpec) -> str:
         return " ".join(f"{key}={point.setting(key)}" for key in self.swept)
 
+    def tries_compile(self, point: PointSpec) -> bool:
+        """`verify` finds out once whether a long run will compile, even if all its samples are stored."""
+        return "verify" in self.experiment and point.name == self.points[-1].name
+
     def save(self) -> None:
         document = {"format": FORMAT, **asdict(self), "store": str(self.store)}
         del document["folder"]  # The folder may be moved.

@@ -26,11 +26,13 @@ def upgraded(point: dict[str, Any]) -> dict[str, Any]:
     if "count_th" in evaluator:
         evaluator.setdefault("vote_th", VOTE_TH)
 
+    defaults["dataset"] = {"haze": 0, "limit": None, "root": None}
+    defaults["evaluator"] = dict.fromkeys(("mask_th", "count_th", "overlap_th"))
     off_default = [
         f"{group}.{key}"
-        for group, settings in (defaults | {"dataset": {"haze": 0}}).items()
+        for group, settings in defaults.items()
         for key, default in settings.items()
-        if config[group][key] != default and key != "name"
+        if config[group].get(key, default) != default and key != "name"
     ]
     takes = "prompt" if point["gives"] == "picture" else "image"
     return {"takes": takes, "has_controls": point["is_baseline"], "off_default": off_default} | point
