@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from noiseknob.stats.metrics import Floats, Metric
 
 RESAMPLES = 2000
+_BLOCK = 2**21  # Draws that are turned into floats at a time.
 _Z = NormalDist().inv_cdf(0.975)
 _POWER = NormalDist().inv_cdf(0.8)
 Statistic = Callable[[Floats], Floats]  # From sums, with any leading axes, to the metric.
@@ -55,20 +56,26 @@ def _expanded(z: float, units: int) -> float:
     return student * math.sqrt(units / freedom)
 
 
-def _resampled(statistic: Statistic, terms: Floats) -> Floats:
-    flat = terms.reshape(len(terms), -1)
-    sums = np.concatenate([block @ flat for block in np.array_split(_draws(len(terms)), RESAMPLES // 50)])
-    return statistic(sums.reshape(RESAMPLES, *terms.shape[1:]))
+def resampled_sums(terms: Floats) -> Floats:
+    """(RESAMPLES, ...): `terms.sum(0)` when the units along the first axis are drawn again."""
+    flat, rows = terms.reshape(len(terms), -1), max(1, min(250, _BLOCK // len(terms)))
+    draws = _draws(len(terms))
+    sums = np.concatenate([draws[top : top + rows] @ flat for top in range(0, RESAMPLES, rows)])
+    return sums.reshape(RESAMPLES, *terms.shape[1:])
 
 
-def bootstrap(statistic: Statistic, terms: Floats) -> Interval:
-    """The interval of `statistic(terms.sum(0))` when the units along the first axis are drawn again."""
-    units, value = len(terms), float(statistic(terms.sum(0)))
+def percentile_interval(value: float, resampled: Floats, units: int) -> Interval:
     if units < 2 or math.isnan(value):
         return Interval(value, math.nan, math.nan, units)
     tail = NormalDist().cdf(-_expanded(_Z, units))
-    low, high = np.nanquantile(_resampled(statistic, terms), [tail, 1 - tail])
+    low, high = np.nanquantile(resampled, [tail, 1 - tail])
     return Interval(value, float(low), float(high), units)
+
+
+def bootstrap(statistic: Statistic, terms: Floats) -> Interval:
+    """The interval of `statistic(terms.sum(0))`."""
+    resampled = statistic(resampled_sums(terms)) if len(terms) > 1 else np.empty(0)
+    return percentile_interval(float(statistic(terms.sum(0))), resampled, len(terms))
 
 
 def _paired(statistic: Statistic, terms: Floats, baseline: Floats) -> tuple[Statistic, Floats]:
@@ -120,7 +127,8 @@ def simultaneous_differences(
         return _by_group(np.where(np.isnan(terms + other), 0, terms), groups, every)
 
     sides = [np.stack([by_group(pair[own], pair[1 - own]) for pair in pairs], 1) for own in (0, 1)]
-    errors = np.nan_to_num(_resampled(*_paired(metric.ratio, *sides)) - [single.value for single in singles])
+    difference, terms = _paired(metric.ratio, *sides)
+    errors = np.nan_to_num(difference(resampled_sums(terms)) - [single.value for single in singles])
     deviations = np.sqrt(np.mean(errors**2, 0))
     largest = np.max(np.abs(errors) / np.where(deviations > 0, deviations, np.inf), 1)
     chance = 0.05 / bands
