@@ -8,6 +8,7 @@
 #SBATCH --ntasks=1
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=16
+#SBATCH --mem=128G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --signal=B:USR2@120

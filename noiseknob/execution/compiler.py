@@ -69,7 +69,8 @@ def use_node_cache() -> None:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     usual = Path(default_cache_dir())
-    if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", usual)) == usual:
+    current = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", usual))
+    if usual in (current, current.parent):  # A job may also inherit the folder of the node that submitted it.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(usual / socket.gethostname())
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from conftest import COMMAND, PLUGINS, QUICK, ROOT, Run, batches, stored_keys, wait_for
@@ -14,6 +15,7 @@ from slurm_cluster import running_cluster
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_page")]
 TROUBLED = ["-cd", PLUGINS, "model=troubled"]
 NODE, GPU = "hydra/launcher=a100_node", "hydra/launcher=a100_gpu"
+HELD = "+hydra.launcher.additional_parameters.hold=true"
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,7 @@ def test_an_array_survives_a_logout_and_an_edited_yaml(cluster, submit, run, cli
     shutil.copytree(PLUGINS, "mine")
     settings = ["-m", "-cd", "mine", "model=troubled", "schedule.lam=1,1.2,1.4"]
     expected = run(*settings, "paths.cache=local").counts
-    process = submit(*settings, GPU, "hydra.launcher.partition=gpu", "+hydra.launcher.additional_parameters.hold=true")
+    process = submit(*settings, GPU, "hydra.launcher.partition=gpu", HELD)
     assert "noiseknob report" in process.stdout.readline()
     process.send_signal(signal.SIGHUP)
     process.kill()
@@ -66,12 +68,43 @@ def test_submitting_imports_no_torch_and_never_runs_on_the_login_node(cluster, s
     result = process.result()
     assert result.status == 0 and result.work("sampled") == 6
     wait_for(lambda: cluster.states(process.job) == ["COMPLETED"])
-    assert "gpu:8" in cluster("scontrol", "show", "job", process.job)
+    job = cluster("scontrol", "show", "job", process.job)
+    assert "gpu:8" in job and "MinMemoryNode=128G" in job
+
+
+def test_a_sweep_spreads_over_two_nodes_and_survives_the_loss_of_one(cluster, submit, run, tmp_path):
+    settings = ["-m", *TROUBLED, "schedule.lam=1.2,1.4", "dataset.limit=8", "runtime.batch_size=2"]
+    process = submit(*settings, NODE, "model.gate=gate", "model.log=log")
+    wait_for(lambda: len(batches(tmp_path / "log")) == 6)  # Each job has stored two batches, and waits in its third.
+    assert sorted(cluster("squeue", "-h", "-t", "running", "-o", "%N").split()) == ["node1", "node2"]
+    cluster.power_off("node2")
+    try:
+        cluster("scontrol", "update", "nodename=node2", "state=down", "reason=lost")  # As SlurmdTimeout would.
+        (tmp_path / "gate").touch()
+        result = process.result()
+    finally:
+        cluster.power_on("node2")
+    assert result.status == 0, result.err
+    assert cluster("squeue", "-h", "-r", "-t", "all", "-j", process.job, "-o", "%N").split() == ["node1"] * 2
+    assert result.work("sampled") == 8 + 4 and len(stored_keys(tmp_path / "home/store", "samples")) == 16
+    assert result.counts == run(*settings, "paths.cache=local").counts
+    cluster.wait_until_idle()
+
+
+def test_a_job_gets_its_cpus_and_nothing_of_the_interactive_job_that_submits_it(cluster, submit, tmp_path):
+    interactive = ["srun", "--unbuffered", "--cpus-per-task=1", "--mem-per-cpu=50", "--cpu-bind=mask_cpu:0x1"]
+    process = submit(GPU, "hydra.launcher.setup=['env > seen']", command=[*interactive, *COMMAND])
+    result = process.result()
+    assert result.status == 0, result.err
+    seen = dict(line.partition("=")[::2] for line in (tmp_path / "seen").read_text().splitlines())
+    assert seen["SRUN_CPUS_PER_TASK"] == "4" and seen["SLURM_MEM_PER_NODE"] == str(32 * 1024)
+    assert not [name for name in seen if name.startswith(("SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SLURM_STEP"))]
 
 
 def test_a_requeue_in_mid_point_goes_on_from_the_store(cluster, submit, run, tmp_path):
     settings, store = [*TROUBLED, "dataset.limit=40", "runtime.batch_size=2"], tmp_path / "home/store"
-    process = submit(*settings, NODE, "runtime.workers=2", "model.pause=0.2", "model.log=log")
+    one_node = "hydra.launcher.exclude=node2"  # Each numbers its processes apart.
+    process = submit(*settings, NODE, one_node, "runtime.workers=2", "model.pause=0.2", "model.log=log")
     wait_for(lambda: len(stored_keys(store, "samples")) >= 6)
     cluster("scancel", "--signal=USR2", process.job)
     result = process.result()
@@ -100,11 +133,58 @@ def test_failed_points_are_failed_jobs_and_only_they_run_again(cluster, submit, 
     assert result.counts == [expected[0], expected[2], expected[2]] and result.work("sampled") == 3
 
 
-def test_a_cancelled_job_is_named(cluster, submit):
-    process = submit(GPU, "+hydra.launcher.additional_parameters.hold=true")
+@pytest.mark.parametrize("sacct", ["absent", "disabled"])
+def test_a_cancelled_job_is_named(cluster, submit, sacct, monkeypatch):
+    if sacct == "disabled":
+        monkeypatch.setitem(cluster.variables, "PATH", f"{cluster.variables['PATH']}:{os.environ['PATH']}")
+    said = cluster("sh", "-c", "sacct 2>&1")
+    assert {"absent": "not found", "disabled": "disabled"}[sacct] in said
+    process = submit(GPU, HELD, "hydra.launcher.mem_per_gpu=1G")
     cluster("scancel", process.job)
     result = process.result()
-    assert result.status == 1 and "ended as CANCELLED" in result.err
+    assert result.status == 1 and "ended as CANCELLED" in result.err and "sacct" not in result.err
+
+
+def test_waiting_tasks_are_waited_for_and_a_cancelled_one_is_named(cluster, submit, monkeypatch):
+    monkeypatch.setitem(cluster.variables, "SQUEUE_PARTITION", "urgent")  # A user's default must hide no job.
+    process = submit("-m", "schedule.lam=1,1.2,1.4", GPU, HELD)
+    cluster("scancel", f"{process.job}_[0,2]")
+    time.sleep(8)  # Longer than the launcher doubts an end state.
+    assert process.poll() is None
+    cluster("scontrol", "release", process.job)
+    result = process.result()
+    assert result.status == 1 and result.column("items") == [None, 6, None]
+    assert f"job {process.job}_0 " in result.err and f"job {process.job}_2 " in result.err
+
+
+def test_a_job_that_is_preempted_for_good_is_named(cluster, submit, tmp_path):
+    process = submit(*TROUBLED, "model.gate=gate", "model.log=log", "runtime.batch_size=1", NODE)
+    wait_for(lambda: len(batches(tmp_path / "log")) == 3)
+    cluster("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
+    result = process.result()
+    assert result.status == 1 and "ended as PREEMPTED" in result.err
+
+
+def test_an_earlier_runs_results_are_not_taken_for_the_jobs(cluster, submit, run, tmp_path):
+    run("paths.out=out", "paths.cache=local")
+    (earlier,) = tmp_path.glob("out/points/*/point.json")
+    before = earlier.read_text()
+    process = submit(GPU, HELD)
+    cluster("scancel", process.job)
+    assert f"keeps the results of an earlier run: job {process.job} ended as CANCELLED" in process.result().err
+    assert earlier.read_text() == before
+
+
+def test_a_job_leaves_a_folder_that_went_to_another_sweep(cluster, submit, run, tmp_path):
+    process = submit(GPU, HELD)
+    process.kill()
+    process.wait()
+    run("-m", "schedule.lam=1,1.2", "paths.out=out")  # It has the job's point too.
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/points/**/*")}
+    cluster("scontrol", "release", process.job)
+    wait_for(lambda: cluster.states(process.job) == ["FAILED"])
+    assert "now holds another sweep" in (tmp_path / f"out/.submitit/{process.job}/{process.job}_0_log.err").read_text()
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/points/**/*")} == before
 
 
 def test_what_a_job_would_lack_is_found_before_submitting(submit, tiny):

@@ -12,9 +12,10 @@ from noiseknob.models.mini.model import Mini
 
 
 class Troubled(Mini):
-    def __init__(self, fault: str = "none", pause: float = 0.0, log: str | None = None):
+    def __init__(self, fault: str = "none", pause: float = 0.0, log: str | None = None, gate: str | None = None):
         super().__init__()
         self.fault, self.pause, self.log = fault, pause, log
+        self.gate = gate  # The third batch waits until this file exists.
 
     def fingerprint(self):
         return [super().fingerprint(), self.fault]
@@ -32,6 +33,8 @@ class Troubled(Mini):
                 if self.log:
                     with Path(self.log).open("a") as file:
                         file.write(f"{os.getpid()} {len(x)}\n")
+            while self.gate and len(batches) == 3 and not Path(self.gate).exists():
+                time.sleep(0.1)
             if self.fault == "raise":
                 raise ZeroDivisionError("a bug in the model")
             if self.fault == "second_worker_dies" and multiprocessing.current_process().name.endswith("-2"):

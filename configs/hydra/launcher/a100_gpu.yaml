@@ -5,4 +5,5 @@ defaults:
 
 gpus_per_node: 1
 cpus_per_task: 4
+mem_gb: 32
 timeout_min: 240

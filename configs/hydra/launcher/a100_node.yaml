@@ -6,6 +6,7 @@ defaults:
 name: noiseknob
 gpus_per_node: 8
 cpus_per_task: 16
+mem_gb: 128
 timeout_min: 120
 max_num_timeout: 20
 additional_parameters:
