@@ -147,9 +147,14 @@ def set_difference(score: SetScore, baseline: SetScore, groups: NDArray[np.intp]
     if score.by_reference is not None and baseline.by_reference is not None:
         errors.append(_errors(score.by_reference) - _errors(baseline.by_reference))
     units, fewest = len(errors[0]), min(map(len, errors))
-    if fewest < MIN_UNITS:
+    steps = np.diff(np.unique(np.concatenate([score.by_item, baseline.by_item])))
+    steps = steps[~np.isnan(steps)]
+    if fewest < MIN_UNITS or not steps.size:
         return Interval(value, math.nan, math.nan, units)
     variance = sum(part @ part * len(part) / (len(part) - 1) for part in errors)
+    # Where influences are counts, few pairs or none may differ by chance. As in Bonett and Price's interval for paired
+    # proportions, two units more are supposed: one a step up, and one a step down.
+    variance += 2 * (steps.min() / units) ** 2
     reach = _student(1 - 0.05 / comparisons, fewest - 1) * math.sqrt(variance)
     return Interval(value, value - reach, value + reach, units)
 
