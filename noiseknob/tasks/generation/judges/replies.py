@@ -41,7 +41,8 @@ def _clearest_mentions(text: str) -> list[re.Match[str]]:
     The kinds: "Score: 4", from the last one on that ends a line; "Colour score: 4"; a number alone on the last line;
     "a score of 4".
     """
-    own, labelled, in_prose = [], [], []
+    own: list[re.Match[str]] = []
+    labelled, in_prose = [], []
     for mention in _MENTION.finditer(text):
         before = _SENTENCE_END.split(text[max(0, mention.start() - _NEARBY) : mention.start()])[-1]
         if _SUPPOSED_AFTER.match(text, mention.end()):

@@ -1,0 +1,7 @@
+_target_: noiseknob.tasks.diversity.Diversity
+samples: 4
+features: facebook/dinov2-large  # For pictures alone.
+mask_th: null  # null takes the model's value.
+count_th: null
+overlap_th: null
+vote_th: 0.5
