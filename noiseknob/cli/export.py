@@ -4,28 +4,43 @@ import sys
 from argparse import Namespace
 
 from noiseknob.errors import UserError, one_line
-from noiseknob.execution.components import Components
-from noiseknob.execution.export import export_predictions, export_truth
-from noiseknob.sweeps.results import results_of
+from noiseknob.execution.export import ChangedTruth, TruthExport, export_predictions, scored_truth
+from noiseknob.sweeps.results import Result, results_of
 from noiseknob.sweeps.sweep import Sweep
+from noiseknob.tasks.exporter import Exporter
+from noiseknob.tasks.segmentation.export import COCO
+
+
+def _export(exporter: Exporter, result: Result, truths: TruthExport) -> str | None:
+    """Returns what went wrong, if anything did."""
+    if not result.finished:
+        return "is not finished; run the sweep's command again"
+    folder = truths.folder / result.point.name
+    print(f"{result.sweep.label(result.point)}: {export_predictions(exporter, result, folder)}", flush=True)
+    try:
+        truth = truths.write(exporter, result)
+    except ChangedTruth as error:
+        return f"gets no ground truth, since {error}; restore the data, or run the sweep's command again"
+    except UserError as error:
+        print(f"  no ground truth: {one_line(error)}")
+        return None
+    if truth:
+        print(f"  class-agnostic ground truth: {truth}")
+    if truth and scored_truth(result) is None:
+        print("  These are today's labels. The point recorded none, so whether they have changed cannot be checked.")
+    return None
 
 
 def main(arguments: Namespace) -> int:
-    sweep, components = Sweep.open(arguments.folder), Components()
-    results = [result for result in results_of(sweep) if result.point.gives == "segments"]
-    if not results:
+    sweep, status = Sweep.open(arguments.folder), 0
+    exports = [(COCO, result) for result in results_of(sweep) if result.point.gives == "segments"]
+    if not exports:
         raise UserError(
             f"{sweep.folder} holds no id maps to export; its predictions are under {sweep.folder / 'points'}"
         )
-    for result in results:
-        if not result.finished:
-            print(f"error: {sweep.label(result.point)} is not finished; run the sweep's command again", file=sys.stderr)
-            continue
-        folder = sweep.folder / "export" / result.point.name
-        print(f"{sweep.label(result.point)}: {export_predictions(result, folder)}")
-        try:
-            if truth := export_truth(result, sweep.folder / "export", components):
-                print(f"  class-agnostic ground truth: {truth}")
-        except UserError as error:
-            print(f"  no ground truth: {one_line(error)}")
-    return 0 if all(result.finished for result in results) else 1
+    truths = TruthExport(sweep.folder / "export")
+    for exporter, result in exports:
+        if fault := _export(exporter, result, truths):
+            print(f"error: {sweep.label(result.point)} {fault}", file=sys.stderr)
+            status = 1
+    return status

@@ -1,5 +1,6 @@
 """`noiseknob pq`."""
 
+import gc
 import json
 import math
 from argparse import Namespace
@@ -29,7 +30,11 @@ def main(arguments: Namespace) -> int:
             f"there are {len(paths)} prediction files but {len(folders)} --pngs; give one for each, in order"
         )
     truth = PanopticFile(arguments.truth, arguments.truth_pngs)
-    results = list(score_files(truth, list(map(PanopticFile, paths, folders)), arguments.class_agnostic))
+    gc.disable()  # The annotations are many small objects without cycles, which it would go through again and again.
+    try:
+        results = list(score_files(truth, list(map(PanopticFile, paths, folders)), arguments.class_agnostic))
+    finally:
+        gc.enable()
     if arguments.json:
         every = {"files": [_with_nulls(result) for result in results]} if len(results) > 1 else {}
         print(json.dumps(_with_nulls(results[-1]) | every))

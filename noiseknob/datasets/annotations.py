@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -63,10 +64,6 @@ class Annotation(NamedTuple):
     source: Path
     repeats: int  # Entries under an id that an earlier one has. As in panopticapi, the last counts.
 
-    def load(self) -> Panoptic:
-        """Without checking the ids against the list."""
-        return Panoptic(read_ids(self.png), self.segments)
-
     def check(self, found: Iterable[int]) -> None:
         if stray := [id_ for id_ in found if id_ and id_ not in self.segments]:
             cure = "correct the duplicate segment id there" if self.repeats else "list it or paint it void"
@@ -103,16 +100,23 @@ def panoptic_annotations(
         raise UserError(f"{pngs} is missing; put the PNGs of {path.name} there{other}")
     listing = Listing(pngs.absolute())
 
-    def annotation(entry: Any) -> Annotation:
-        listed = {int(info["id"]): segment_of(info, things) for info in entry["segments_info"]}
+    @cache
+    def segment(category: Any, crowd: Any) -> Segment:
+        return segment_of({"category_id": category, "iscrowd": crowd}, things)
+
+    def annotation(entry: Any, name: str) -> Annotation:
+        listed = {int(info["id"]): segment(info["category_id"], info.get("iscrowd")) for info in entry["segments_info"]}
         if 0 in listed:
             raise UserError(f"{path} lists segment 0 in image {entry['image_id']}, but 0 is void; renumber it")
         repeats = len(entry["segments_info"]) - len(listed)
-        return Annotation(listing.find(normal(entry["file_name"])), listed, path, repeats)
+        return Annotation(listing.find(name), listed, path, repeats)
 
     with coco_format(path):
         things = thing_flags(document)
-        return unique(((id_text(e["image_id"]), annotation(e)) for e in document["annotations"]), path, "image_id")
+        named = zip(document["annotations"], names, strict=True)
+        return unique(
+            ((id_text(entry["image_id"]), annotation(entry, name)) for entry, name in named), path, "image_id"
+        )
 
 
 class PanopticLabels:
@@ -126,6 +130,7 @@ class PanopticLabels:
         return list(self.annotations[id_].segments.items())
 
     def read(self, id_: str) -> Panoptic:
-        truth = self.annotations[id_].load()
-        self.annotations[id_].check(present(truth.ids))
-        return truth
+        annotation = self.annotations[id_]
+        ids = read_ids(annotation.png)
+        annotation.check(present(ids))
+        return Panoptic(ids, annotation.segments)

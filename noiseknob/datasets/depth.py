@@ -25,11 +25,14 @@ _NYU_SHAPE, _EIGEN_CROP = (480, 640), np.s_[45:471, 41:601]
 
 def _read_array(path: Path) -> NDArray[Any]:
     try:
-        array: NDArray[Any] = np.lib.format.open_memmap(path, "r")  # Nothing is loaded yet, and a pickle never.
+        with path.open("rb") as file:
+            old = np.lib.format.read_magic(file) == (1, 0)
+            shape = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)[0]
+        if math.prod(shape) > MAX_PIXELS:
+            raise UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
+        array: NDArray[Any] = np.load(path, "r", allow_pickle=False)
     except (ValueError, OSError) as error:
         raise UserError(f"{path} is cut off, or is no array of numbers ({one_line(error)}); save it again") from error
-    if array.size > MAX_PIXELS:
-        raise UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
     if array.ndim > 2:
         array = array.squeeze()
     if array.ndim != 2 or array.dtype.kind not in "fiu":

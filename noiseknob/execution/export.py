@@ -1,85 +1,71 @@
-"""Predictions in COCO's formats, for panopticapi and pycocotools."""
+"""Hands a finished point, and the ground truth that it was scored against, to its task's exporter."""
 
-import json
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pycocotools import mask
-
-from noiseknob.datasets.base import Panoptic, unlabelled
-from noiseknob.datasets.images import id_colours
-from noiseknob.errors import UserError
 from noiseknob.execution.components import Components
-from noiseknob.execution.point import split_dataset
-from noiseknob.files import atomic, digest, write
-from noiseknob.parallel import on_all_cores
+from noiseknob.execution.point import split_dataset, truth_digest
+from noiseknob.files import digest
 from noiseknob.plugins.build import TARGET
-from noiseknob.sweeps.results import Result, Scores
+from noiseknob.sweeps.results import Result
+from noiseknob.tasks.exporter import Exporter, Named, Prediction
 
-CATEGORIES = [{"id": 1, "name": "segment", "isthing": 1}]
 _LABELLED = [f"noiseknob.datasets.{name}" for name in ("scenes.Scenes", "coco.coco", "ade20k.ade20k", "folder.folder")]
 
 
-def _write_png(path: Path, segmentation: Panoptic) -> tuple[tuple[int, ...], list[Any], list[Any]]:
-    """Returns its size, its `segments_info`, and each segment's run-length mask."""
-    with atomic(path) as file:
-        id_colours(segmentation.ids).save(file, "PNG", compress_level=3)
-    columns, segments, masks = np.asfortranarray(segmentation.ids), [], []
-    for number, segment in segmentation.segments.items():
-        rle = mask.encode((columns == number).view(np.uint8))
-        shape = {"category_id": 1, "area": int(mask.area(rle)), "bbox": mask.toBbox(rle).tolist()}
-        segments.append({"id": number, "iscrowd": int(segment.crowd), **shape})
-        masks.append(rle | {"counts": rle["counts"].decode()})
-    return columns.shape, segments, masks
+class ChangedTruth(Exception):
+    """The labels on disk are not those that a point was scored against."""
 
 
-def _png_names(ids: Iterable[str]) -> list[str]:
-    names: dict[str, str] = {}
-    for row, id_ in enumerate(ids):
-        name = f"{PurePosixPath(id_).stem}.png"
-        while name.lower() in names:
-            name = f"{row}_{name}"
-        names[name.lower()] = name
-    return list(names.values())
+def _named(result: Result) -> list[Named]:
+    return list(map(Named, result.scores.ids, result.scores.described["image_id"]))
 
 
-def _write_set(path: Path, scores: Scores, segmentations: Iterable[Panoptic]) -> list[dict[str, Any]]:
-    """Writes a panoptic JSON and its PNGs, and returns the same segments as run-length masks."""
-    images, annotations, instances, names = [], [], [], _png_names(scores.ids)
-    calls = zip((path.absolute().with_suffix("") / name for name in names), segmentations, strict=True)
-    for row, ((height, width), segments, masks) in enumerate(on_all_cores(_write_png, calls, len(names))):
-        id_, name, given = scores.ids[row], names[row], scores.described["image_id"][row]
-        image_id = row + 1 if given is None else given
-        instances += [{"image_id": image_id, "category_id": 1, "segmentation": rle, "score": 1.0} for rle in masks]
-        images.append({"id": image_id, "file_name": id_, "height": height, "width": width})
-        # pycocotools wants an id and a category on every annotation; panopticapi does not mind them.
-        annotations.append(
-            {"id": row + 1, "category_id": 1, "image_id": image_id, "file_name": name, "segments_info": segments}
-        )
-    write(path, json.dumps({"info": {}, "images": images, "annotations": annotations, "categories": CATEGORIES}))
-    return instances
+def _predictions(result: Result, confidences: Mapping[int, Mapping[int, float]], rows: range) -> Iterator[Prediction]:
+    return zip(result.predictions(rows), (confidences.get(row, {}) for row in rows), strict=True)
 
 
-def export_predictions(result: Result, folder: Path) -> Path:
-    maps = (unlabelled(ids) for ids in result.predictions(range(result.point.items)) if ids is not None)
-    write(folder / "instances.json", json.dumps(_write_set(folder / "predictions.json", result.scores, maps)))
-    return folder / "predictions.json"
+def _truths(truth: Callable[[str], Any], ids: Sequence[str], rows: range) -> Iterator[Any]:
+    return (truth(ids[row]) for row in rows)
 
 
-def export_truth(result: Result, folder: Path, components: Components) -> Path | None:
-    """The ground truth that the point was scored against, with every category set to 1."""
-    spec = split_dataset(result.point.config["dataset"])[0]
-    # A folder may come from anyone, so it cannot name code to run: only the built-in data sets are opened.
-    if spec[TARGET] not in _LABELLED or any(isinstance(value, dict) for value in spec.values()):
-        return None
-    dataset = components.dataset(spec).dataset
-    if "panoptic" not in dataset.provides:
-        return None
-    if lacking := set(result.scores.ids) - set(dataset.ids()):
-        raise UserError(f"the data set no longer has {min(lacking)}")
-    path = folder / f"truth-{digest([spec, result.scores.ids])[:8]}.json"
-    if components.first_time("export", str(path)):
-        _write_set(path, result.scores, map(dataset.truth, result.scores.ids))
-    return path
+def export_predictions(exporter: Exporter, result: Result, folder: Path) -> Path:
+    confidences = result.confidences(range(result.point.items))
+    return exporter.write_predictions(folder, _named(result), partial(_predictions, result, confidences))
+
+
+def scored_truth(result: Result) -> str | None:
+    """The hash of the labels that the point was scored against, if it recorded one."""
+    return (result.made_from or {}).get("truth")
+
+
+class TruthExport:
+    """Points with the same items of the same data set share one file."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._components = folder, Components()
+        self._digests: dict[str, str] = {}
+
+    def write(self, exporter: Exporter, result: Result) -> Path | None:
+        spec, ids = split_dataset(result.point.config["dataset"])[0], result.scores.ids
+        # A folder may come from anyone, so it cannot name code to run: only the built-in data sets are opened.
+        if spec[TARGET] not in _LABELLED or any(isinstance(value, dict) for value in spec.values()):
+            return None
+        dataset = self._components.dataset(spec).dataset
+        if exporter.truth not in dataset.provides:
+            return None
+        if lacking := set(ids) - set(dataset.ids()):
+            raise ChangedTruth(f"the data set no longer has {min(lacking)}")
+        if (selection := digest([spec, ids])) not in self._digests:
+            if dataset.check:
+                dataset.check(ids)
+            self._digests[selection] = truth_digest(dataset.key("truth", id_) for id_ in ids)
+        if scored_truth(result) not in (None, self._digests[selection]):
+            place = spec.get("labels") or spec.get("annotations") or spec.get("root", "the data set")
+            raise ChangedTruth(f"the labels in {place} have changed since they were scored")
+        path = self.folder / f"truth-{digest([selection, self._digests[selection]])[:8]}.json"
+        if self._components.first_time("export", str(path)):
+            exporter.write_truth(path, _named(result), partial(_truths, dataset.truth, ids))
+        return path

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from noiseknob.datasets.images import id_colours
-from noiseknob.tasks.segmentation.matching import overlaps
+from noiseknob.tasks.segmentation.matching import colour_overlaps, overlaps
 
 SETS = ["identical", "empty", "merged", "mixed", "on_void_and_crowd", "shifted", "split", "spurious"]
 EDGES = "crowd_only iou_exactly_half json_area_differs large_ids no_segments nothing_to_score two_crowds void_overlap"
@@ -177,3 +177,46 @@ def test_the_panopticapi_backend_agrees(run, tiny, reference, no_page):
     assert result.counts[0] == result.counts[1] and result.column("tp")[0] > 0
     assert result.column("pq")[0] == pytest.approx(result.column("pq")[1])
     assert (result.work("sampled"), result.work("scored")) == (2, 4)
+
+
+def test_a_segment_listed_twice_counts_as_in_panopticapi(cli, tmp_path):
+    official = pytest.importorskip("panopticapi.evaluation")
+    sets = random_sets(tmp_path, 1)
+    for name, annotations in zip(("gt.json", "a.json"), sets, strict=True):
+        for number, listed in enumerate(annotation["segments_info"] for annotation in annotations):
+            listed.append(listed[0] | ({"category_id": 2} if number % 2 else {}))
+        (tmp_path / name).write_text(json.dumps({"annotations": annotations, "categories": CATEGORIES}))
+    categories = {category["id"]: category for category in CATEGORIES}
+    theirs = official.pq_compute_single_core(0, list(zip(*sets, strict=True)), "gt", "a", categories)
+    assert_scores(json.loads(cli("pq", "gt.json", "a.json", "--json").out), theirs.pq_average(categories, None)[0])
+    assert "a.json lists a segment more than once in 30" in cli("pq", "gt.json", "a.json").out
+
+
+def test_pngs_may_lie_beside_their_json_or_in_a_named_folder(cli, tmp_path):
+    def pq(*arguments):
+        return json.loads(cli("pq", *arguments, "--json").out)["pq"]
+
+    random_sets(tmp_path, 0)
+    expected = pq("gt.json", "a.json")
+    shutil.copy("a.json", "a/predictions.json")
+    shutil.copy("gt.json", "gt/truth.json")
+    assert pq("gt/truth.json", "a/predictions.json") == expected
+    shutil.copy("a.json", "gt/lost.json")  # The PNGs beside it are the truth's.
+    cli("pq", "gt/truth.json", "gt/lost.json").refused("lost is missing", "--pngs")
+
+    shutil.move("gt", "true ids")
+    named = ["--truth-pngs", "true ids", "--pngs", "true ids", "--pngs", "a"]
+    assert pq("gt.json", "gt.json", "true ids/lost.json", *named) == expected
+    cli("pq", "gt.json", "a.json", *named).refused("--pngs", "one for each")
+    Image.open("a/3.png").copy().save("a/3.png", "JPEG")
+    cli("pq", "gt.json", "a.json", *named[:2]).refused("3.png", "JPEG")
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 2), (3, 1), (9, 7), (300, 500)])
+def test_overlaps_of_colours_are_those_of_ids(shape):
+    rng = np.random.default_rng(0)
+    first, second = np.zeros((2, *shape), np.uint32)
+    for ids in (first, second):  # Ids that differ in one channel alone, or by a shift of one.
+        places = rng.integers(ids.size, size=40) % 200 - 100
+        ids.flat[places % ids.size] = rng.choice([1, 0x100, 0x10000, 0x10101, 0xFFFFFF], 40)
+    assert colour_overlaps(np.asarray(id_colours(first)), np.asarray(id_colours(second))) == overlaps(first, second)

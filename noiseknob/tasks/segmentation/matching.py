@@ -1,11 +1,14 @@
 """Matches predicted segments to true ones by the rules of panopticapi (Kirillov et al., arXiv:1801.00868)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from noiseknob.datasets.base import IdMap, Panoptic
+from noiseknob.datasets.base import IdMap, Panoptic, Picture, Segment
 
 VOID = 0
 MAX_ID = 2**24 - 1  # As in COCO's PNGs.
@@ -30,8 +33,40 @@ def overlaps(first: IdMap, second: IdMap) -> Overlaps:
     one_ids, other_ids = a.take(starts).astype(np.uint64), b.take(starts).astype(np.uint64)
     if (one_ids | other_ids).max() > MAX_ID:
         raise ValueError(f"segment ids must lie between 0 and {MAX_ID}")
+    return _count_runs(one_ids, other_ids, np.diff(starts, append=len(a)))
+
+
+@cache
+def _pixel_starts(bits: int) -> NDArray[np.bool_]:
+    """For 2**bits bytes of RGB, which are red."""
+    return np.resize([True, False, False], 2**bits)
+
+
+def _ids_at(colours: NDArray[np.uint8], offsets: NDArray[np.intp]) -> NDArray[np.uint64]:
+    """The ids whose three bytes begin at these offsets, of which the first is 0."""
+    words = np.ndarray(len(colours) - 3, "<u4", colours, strides=(1,))
+    ids = np.empty(len(offsets), np.uint64)
+    ids[0], ids[1:] = int.from_bytes(colours[:3].tobytes(), "little"), words[offsets[1:] - 1] >> 8
+    return ids
+
+
+def colour_overlaps(first: Picture, second: Picture) -> Overlaps:
+    """`overlaps` of two maps in COCO's colours, in half the time that it takes to make ids of all pixels first."""
+    a, b = first.ravel(), second.ravel()
+    differs = a[3:] != a[:-3]
+    differs |= b[3:] != b[:-3]
+    changes = np.empty(len(a) - 2, bool)
+    np.bitwise_or(differs[:-2], differs[1:-1], out=changes[3:])
+    changes[3:] |= differs[2:]
+    changes &= _pixel_starts(len(a).bit_length())[: len(changes)]
+    changes[:: 3 * 0xFFFF] = True
+    offsets = np.flatnonzero(changes)
+    return _count_runs(_ids_at(a, offsets), _ids_at(b, offsets), np.diff(offsets, append=len(a)) // 3)
+
+
+def _count_runs(one_ids: NDArray[np.uint64], other_ids: NDArray[np.uint64], lengths: NDArray[np.intp]) -> Overlaps:
     # A run as 24 + 24 + 16 bits, both ids and the length: sorting numbers is five times as fast as an argsort.
-    runs = np.sort(one_ids << 40 | other_ids << 16 | np.diff(starts, append=len(a)).view(np.uint64))
+    runs = np.sort(one_ids << 40 | other_ids << 16 | lengths.view(np.uint64))
     pairs = runs >> 16
     firsts = np.flatnonzero(np.append(True, pairs[1:] != pairs[:-1]))
 
@@ -54,22 +89,28 @@ class Matching:
 
 def match(truth: Panoptic, prediction: Panoptic, counts: Overlaps, class_agnostic: bool = True) -> Matching:
     """`counts` is `overlaps(truth.ids, prediction.ids)`."""
+    return match_segments(truth.segments, prediction.segments, counts, class_agnostic)
+
+
+def match_segments(
+    truth: Mapping[int, Segment], prediction: Mapping[int, Segment], counts: Overlaps, class_agnostic: bool
+) -> Matching:
     pairs, true_area, predicted_area = counts
     matched = []
     for (true_id, predicted_id), shared in pairs.items():
-        if true_id == VOID or predicted_id == VOID or truth.segments[true_id].crowd:
+        if 2 * shared <= true_area[true_id] or VOID in (true_id, predicted_id) or truth[true_id].crowd:
             continue
-        if class_agnostic or truth.segments[true_id].category == prediction.segments[predicted_id].category:
+        if class_agnostic or truth[true_id].category == prediction[predicted_id].category:
             union = true_area[true_id] + predicted_area[predicted_id] - shared - pairs.get((VOID, predicted_id), 0)
             if 2 * shared > union:
                 matched.append((true_id, predicted_id, shared / union))
 
     found, used = {pair[0] for pair in matched}, {pair[1] for pair in matched}
-    missed = [id_ for id_, segment in truth.segments.items() if not segment.crowd and id_ not in found]
+    missed = [id_ for id_, segment in truth.items() if not segment.crowd and id_ not in found]
     # Only a category's last-listed crowd excuses a prediction. It is a quirk, but every published number has it.
-    crowds = {class_agnostic or segment.category: id_ for id_, segment in truth.segments.items() if segment.crowd}
+    crowds = {class_agnostic or segment.category: id_ for id_, segment in truth.items() if segment.crowd}
     result = Matching(matched, missed, [], [])
-    for id_, segment in prediction.segments.items():
+    for id_, segment in prediction.items():
         if id_ not in used:
             crowd = crowds.get(class_agnostic or segment.category, -1)
             excused = pairs.get((VOID, id_), 0) + pairs.get((crowd, id_), 0)

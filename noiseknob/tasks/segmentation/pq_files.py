@@ -1,25 +1,28 @@
 """Panoptic quality of prediction files in COCO's format, class-aware or class-agnostic."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from noiseknob.datasets.annotations import Annotation, panoptic_annotations, repeat_notes, thing_flags
-from noiseknob.datasets.base import Panoptic
+from noiseknob.datasets.base import Picture
+from noiseknob.datasets.images import read_id_colours
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
 from noiseknob.parallel import on_all_cores
-from noiseknob.stats.bootstrap import paired_bootstrap
+from noiseknob.stats.bootstrap import percentile_interval, resampled_sums
 from noiseknob.stats.metrics import Floats, Metric
-from noiseknob.tasks.segmentation.matching import match, overlaps
+from noiseknob.tasks.segmentation.matching import Matching, colour_overlaps, match_segments
 from noiseknob.tasks.segmentation.panoptic import COUNTS, KINDS, METRICS
 
 COLUMNS = (*COUNTS, "iou_sum")
-Tally = dict[str, list[float]]  # COLUMNS by category.
+_EVENT = np.dtype([("image", np.int32), ("category", np.int32), ("column", np.int8), ("amount", np.float64)])
+Tally = NDArray[np.void]  # Of _EVENT.
 
 
 class PanopticFile(NamedTuple):
@@ -41,32 +44,44 @@ def _read(files: Sequence[PanopticFile]) -> tuple[list[dict[str, Annotation]], d
     return sets, things
 
 
-def _tally(annotation: Annotation, truth: Panoptic, predicted: Annotation, class_agnostic: bool) -> Tally:
-    prediction = predicted.load()
-    if prediction.ids.shape != truth.ids.shape:
+def _match(annotation: Annotation, truth: Picture, predicted: Annotation, class_agnostic: bool) -> Matching:
+    prediction = read_id_colours(predicted.png)
+    if prediction.shape != truth.shape:
         raise UserError(f"{predicted.png} is of another size than {annotation.png}; save it at that size")
-    counts = overlaps(truth.ids, prediction.ids)
+    counts = colour_overlaps(truth, prediction)
     annotation.check(counts.first)
     predicted.check(counts.second)
-    if absent := [id_ for id_ in prediction.segments if id_ not in counts.second]:
+    if absent := [id_ for id_ in predicted.segments if id_ not in counts.second]:
         raise UserError(f"{predicted.source} lists segment {absent[0]}, which {predicted.png} lacks; remove it")
-
-    matching = match(truth, prediction, counts, class_agnostic)
-    tally: Tally = defaultdict(lambda: [0.0] * len(COLUMNS))
-    for column, segments, amounts in (
-        (0, truth.segments, [(true, 1.0) for true, _, _ in matching.matched]),
-        (1, prediction.segments, [(id_, 1.0) for id_ in matching.false]),
-        (2, truth.segments, [(id_, 1.0) for id_ in matching.missed]),
-        (3, truth.segments, [(true, iou) for true, _, iou in matching.matched]),
-    ):
-        for id_, amount in amounts:
-            tally["1" if class_agnostic else segments[id_].category][column] += amount
-    return dict(tally)
+    return match_segments(annotation.segments, predicted.segments, counts, class_agnostic)
 
 
-def _score_image(annotation: Annotation, predictions: Sequence[Annotation], class_agnostic: bool) -> list[Tally]:
-    truth = annotation.load()
-    return [_tally(annotation, truth, predicted, class_agnostic) for predicted in predictions]
+def _tally(images: Sequence[Sequence[Annotation]], categories: Mapping[str, int] | None, rows: range) -> list[Tally]:
+    """For each prediction set. An image's first annotation is its truth. Without `categories` all count as one."""
+    tallies: list[list[tuple[int, int, int, float]]] = [[] for _ in images[0][1:]]
+    for row in rows:
+        annotation, *predictions = images[row]
+        truth, true = read_id_colours(annotation.png), annotation.segments
+        for tally, predicted in zip(tallies, predictions, strict=True):
+            matching = _match(annotation, truth, predicted, categories is None)
+            events = [  # A segment, which of COLUMNS it adds to, and how much.
+                *((true[id_], 0, 1.0) for id_, _, _ in matching.matched),
+                *((predicted.segments[id_], 1, 1.0) for id_ in matching.false),
+                *((true[id_], 2, 1.0) for id_ in matching.missed),
+                *((true[id_], 3, iou) for id_, _, iou in matching.matched),
+            ]
+            tally += [
+                (row, categories[segment.category] if categories else 0, column, amount)
+                for segment, column, amount in events
+            ]
+    return [np.array(tally, _EVENT) for tally in tallies]
+
+
+def _counts(tally: Tally, images: int, categories: int) -> Floats:
+    """(images, categories, COLUMNS)."""
+    shape = images, categories, len(COLUMNS)
+    cells = np.ravel_multi_index((tally["image"], tally["category"], tally["column"]), shape)
+    return np.bincount(cells, tally["amount"], math.prod(shape)).astype(np.float64, copy=False).reshape(shape)
 
 
 def _value(metric: Metric, sums: Floats) -> Floats:
@@ -91,6 +106,8 @@ def score_files(
     """One result for each prediction file. All but the first hold their paired difference from the first."""
     truth_path, prediction_paths = truth_file.path, [file.path for file in predictions]
     (truths, *sets), things = _read([truth_file, *predictions])
+    if not truths:
+        raise UserError(f"{truth_path} is empty: it annotates no image; name another file")
     things = things or {segment.category: None for truth in truths.values() for segment in truth.segments.values()}
     for path, annotations in zip([truth_path, *prediction_paths], [truths, *sets], strict=True):
         if lacking := [id_ for id_ in truths if id_ not in annotations]:
@@ -100,15 +117,13 @@ def score_files(
             raise UserError(f"{path} uses category {min(unknown)}, which {truth_path} lacks; try --class-agnostic")
 
     categories = {name: index for index, name in enumerate(["1"] if class_agnostic else things)}
-    counts = np.zeros((len(sets), len(truths), len(categories), len(COLUMNS)))
-    calls = ((truths[id_], [annotations[id_] for annotations in sets], class_agnostic) for id_ in sorted(truths))
-    for image, tallies in enumerate(on_all_cores(_score_image, calls, len(truths))):
-        for number, tally in enumerate(tallies):
-            for category, row in tally.items():
-                counts[number, image, categories[category]] = row
+    images = [[annotations[id_] for annotations in (truths, *sets)] for id_ in sorted(truths)]
+    stretches = on_all_cores(partial(_tally, images, None if class_agnostic else categories), len(images))
 
+    first: dict[str, tuple[float, Floats]] = {}  # Each metric's value, and its value in each resample.
     for number, path in enumerate(prediction_paths):
-        sums = counts[number].sum(0)
+        counts = _counts(np.concatenate([tallies[number] for tallies in stretches]), len(images), len(categories))
+        sums = counts.sum(0)
         result: dict[str, Any] = {"file": str(path), "items": len(truths), **_summary(sums)}
         if notes := repeat_notes(truth_path, truths) + repeat_notes(path, sets[number]):
             result["notes"] = notes
@@ -116,7 +131,11 @@ def score_files(
             for thing, kind in KINDS.items():
                 result[kind] = _summary(sums[[index for name, index in categories.items() if things[name] is thing]])
             result["categories"] = {name: _summary(sums[[i]]) for name, i in categories.items() if sums[i].any()}
-        for metric in METRICS if number else ():
-            delta = paired_bootstrap(partial(_value, metric), counts[number], counts[0])
-            result |= delta.cells(metric.name)
+        if len(predictions) > 1:
+            resampled = resampled_sums(counts)
+            values = {metric.name: (result[metric.name], _value(metric, resampled)) for metric in METRICS}
+            first = first or values
+            for name in values if number else ():
+                value, draws = (ours - theirs for ours, theirs in zip(values[name], first[name], strict=True))
+                result |= percentile_interval(value, draws, len(images)).cells(name)
         yield result

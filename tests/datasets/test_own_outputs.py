@@ -1,0 +1,26 @@
+"""What noiseknob wrote under a data root is never data."""
+
+import shutil
+
+from PIL import Image
+from samples import scene
+
+from noiseknob.datasets.folder import folder
+
+
+def test_outputs_under_the_root_are_no_photos(run, cli, tmp_path):
+    names = ["0.png", "day/1.png", "trip/figures/2.png"]
+    for number, name in enumerate(names):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(scene(number)[0]).save(name)
+    settings = ["-m", "dataset=folder", "dataset.root=.", "evaluator=consistency", "dataset.haze=0.1"]
+    run(*settings, "schedule.lam=1,1.3", "paths.out=my runs/a", "paths.cache=store")
+    assert cli("export", "my runs/a").status == cli("report", "my runs/a", "--out", "paper").status == 0
+    assert list(tmp_path.glob("my runs/a/export/*/*/*.png")) and list(tmp_path.glob("paper/figures/*"))
+
+    # The same files with paths.out=., among the user's photos, under names of the layout, and without a marker.
+    for place in (".", "day", "images", "labels", "first release"):
+        shutil.copytree("my runs/a", place, dirs_exist_ok=True)
+    (tmp_path / "first release/.noiseknob").unlink()
+    assert sorted(folder(tmp_path).ids()) == names
+    assert len(folder(next(tmp_path.glob("export/*/predictions"))).ids()) == 3  # Unless they are asked for.
