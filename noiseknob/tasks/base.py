@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from noiseknob.datasets.base import Picture
 from noiseknob.tasks.drawing import Drawing
+from noiseknob.tasks.exporter import Exporter
 
 
 class Merged(NamedTuple):
@@ -29,3 +30,4 @@ class Task:
     merge: Callable[[Sequence[NDArray[Any]], float], Merged] | None = None  # From the members and `vote_th`.
     drawing: Drawing | None = None  # How reports show an item.
     overlay: Callable[[Picture, NDArray[Any]], Picture | None] | None = None  # An output on its photo, if it fits.
+    exporter: Exporter | None = None  # How `noiseknob export` writes its predictions for other tools.
