@@ -38,7 +38,7 @@ def assert_scores_of(result, point, real, network=None):
     samples, real = (FeatureSet(tiny_dino.features(paths, network), 5) for paths in (pictures, real))
     expected = against_reference(samples, real) | {"fd": frechet(samples, real), "vendi": vendi(samples)}
     for name, score in expected.items():
-        assert result.column(name)[point] == pytest.approx(score.value, rel=1e-3, abs=1e-5)
+        assert result.column(name)[point] == (score.value and pytest.approx(score.value, rel=1e-3, abs=1e-5))
 
 
 def test_a_sweep_is_scored_on_the_class_token_and_features_are_computed_once(scored, tmp_path):
