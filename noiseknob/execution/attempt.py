@@ -15,6 +15,7 @@ from noiseknob.execution.batch import Batch, BatchResult, Control
 from noiseknob.execution.controls import ControlSearch
 from noiseknob.execution.placement import COMPILES
 from noiseknob.execution.point import Point
+from noiseknob.files import digest
 from noiseknob.store.keys import Item, set_score_key
 from noiseknob.store.point_store import ItemResult
 from noiseknob.sweeps.sweep import PointSpec, Sweep
@@ -108,13 +109,14 @@ class Attempt:
                     take(item_result)
 
     def _set_scores(self, features: NDArray[np.float32]) -> bytes:
+        reference = digest(self.point.evaluator.reference_key())
+
         def make(_: Any) -> Iterator[dict[int, bytes]]:
-            (result,) = self.work([self._batch(features=features)])
+            (result,) = self.work([self._batch(features=features, reference=reference)])
             assert result.set_scores
             yield {0: result.set_scores}
 
-        key = set_score_key(features, self.point.evaluator.reference_key())
-        return self.store["scores"].fetch({0: key}, make).values[0]
+        return self.store["scores"].fetch({0: set_score_key(features, reference)}, make).values[0]
 
     def _timing(self) -> Any:
         """How fast these samples were made, which a later sweep that finds them stored still wants to know."""

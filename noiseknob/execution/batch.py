@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     size: int = 1  # Samples in one pass of the network.
     remaining: int = 0  # At most this many more items will come to this worker in this command.
     features: NDArray[np.float32] | None = None  # In place of items: all the point's, for its metrics over sets.
+    reference: str = ""  # With `features`: the hash of what else those metrics read.
     try_compile: bool = False  # Its items are sampled compiled, only to see whether that works.
 
 

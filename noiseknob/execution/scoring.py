@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 from noiseknob.errors import PointError
 from noiseknob.execution.batch import BatchResult
 from noiseknob.execution.stages import Stages
+from noiseknob.files import digest
 from noiseknob.stats.metrics import SetScore
 from noiseknob.store.codec import pack_set_scores, to_json, unpack, vector_to_text
 from noiseknob.store.keys import Item, Sample, score_key
 from noiseknob.store.memory import Memory
 from noiseknob.store.point_store import ItemResult
 from noiseknob.tasks.evaluator import Case, Row
+from noiseknob.watch import changed
 
 
 class Scoring:
@@ -122,6 +124,8 @@ class Scoring:
         names = [metric.name for metric in self.evaluator.metrics if metric.over_set]
         if not present.any():
             return pack_set_scores(dict.fromkeys(names, SetScore(None, "no item has features")))
+        if digest(self.evaluator.reference_key()) != self.batch.reference:
+            raise changed("evaluator.reference")
         with self.lock:
             given = self.evaluator.score_set(features if present.all() else features[present], self.memory)
 
