@@ -44,7 +44,7 @@ def test_tables_and_timesteps_are_the_official_ones(reference, ours, theirs):
     np.testing.assert_allclose(Schedule(ours).table()[official["timesteps"]["50"]], expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
 @pytest.mark.parametrize("eta", [0, 0.6])
 def test_lam_1_is_diffusers_ddim(prediction, eta):
     theirs = DDIMScheduler(
