@@ -49,7 +49,7 @@ def _draws(units: int) -> NDArray[np.uint8]:
     return draws
 
 
-def _expanded(z: float, units: int) -> float:
+def expanded(z: float, units: int) -> float:
     """A normal quantile, widened to undo a bootstrap's overconfidence on few units (Hesterberg's expansion)."""
     freedom = units - 1
     student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
@@ -67,7 +67,7 @@ def resampled_sums(terms: Floats) -> Floats:
 def percentile_interval(value: float, resampled: Floats, units: int) -> Interval:
     if units < 2 or math.isnan(value):
         return Interval(value, math.nan, math.nan, units)
-    tail = NormalDist().cdf(-_expanded(_Z, units))
+    tail = NormalDist().cdf(-expanded(_Z, units))
     low, high = np.nanquantile(resampled, [tail, 1 - tail])
     return Interval(value, float(low), float(high), units)
 
@@ -139,7 +139,7 @@ def simultaneous_differences(
     def widened(single: Interval, deviation: float) -> Interval:
         if math.isnan(single.low):
             return single
-        margin = _expanded(z, single.units) * deviation
+        margin = expanded(z, single.units) * deviation
         return single._replace(low=min(single.low, single.value - margin), high=max(single.high, single.value + margin))
 
     return [widened(single, deviation) for single, deviation in zip(singles, deviations.tolist(), strict=True)]
