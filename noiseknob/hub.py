@@ -38,13 +38,11 @@ class HubFiles:
 
     def locate(self, name: str, fetch: bool = False) -> Path:
         """The folder that holds the files. The network is used only if `fetch` is set and they are not on disk."""
-        folder: Path | None = Path(name).expanduser()
         if Path(name).expanduser().is_file():
             raise UserError(f"{self.key}={name} is a file; name a folder or a Hub id{self.for_files}")
-        if not Path(name).expanduser().is_dir():
-            folder = cached_snapshot(name)
-            if fetch and (folder is None or self.lacking(folder)):
-                folder = self.fetch(name)
+        folder = folder_of(name)
+        if fetch and not Path(name).expanduser().is_dir() and (folder is None or self.lacking(folder)):
+            folder = self.fetch(name)
         if folder is None:
             raise UserError(f"{self.key}={name} is not on disk: check the name, or run `{self._command(name)}`")
         if lacking := self.lacking(folder):
@@ -75,6 +73,11 @@ def reaching_hub(key: str, name: str, command: str) -> Iterator[None]:
             f"{key}={name} is no folder, and could not be fetched from the Hub ({one_line(error)[:160]}): "
             f"check the name, or run `{command.strip()}` where there is a network"
         ) from error
+
+
+def folder_of(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    return path if path.is_dir() else cached_snapshot(name)
 
 
 def cached_snapshot(name: str) -> Path | None:

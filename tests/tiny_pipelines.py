@@ -1,6 +1,8 @@
 """diffusers pipelines of a few thousand random weights, each built on first use."""
 
 import functools
+import re
+import shutil
 import string
 import tempfile
 from pathlib import Path
@@ -8,6 +10,8 @@ from pathlib import Path
 import diffusers
 import torch
 import transformers
+from safetensors.torch import save_file
+from samples import edit_json
 
 TEXT = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 BLOCKS = {"block_out_channels": (8, 16), "norm_num_groups": 4, "layers_per_block": 1}
@@ -133,3 +137,78 @@ def stock(folder):
 def _absent(folder):
     index = diffusers.DiffusionPipeline.load_config(folder)
     return {name: None for name, value in index.items() if value == [None, None]}
+
+
+def with_scheduler(name, kind, folder="copy", **config):
+    """A copy of a pipeline with another scheduler."""
+    shutil.copytree(saved(name), folder)
+    edit_json(Path(folder, "model_index.json"), lambda index: index.update(scheduler=["diffusers", f"{kind}Scheduler"]))
+    edit_json(Path(folder, "scheduler/scheduler_config.json"), lambda own: own.update(config))
+    return folder
+
+
+def save_lora(name, folder):
+    """A LoRA for the denoiser of the pipeline of this name, in diffusers' format."""
+    torch.manual_seed(1)
+    pipe, weights = stock(saved(name)), {}
+    prefix = "unet" if hasattr(pipe, "unet") else "transformer"
+    for key, layer in getattr(pipe, prefix).named_modules():
+        if key.endswith(("to_q", "to_v")):
+            weights[f"{prefix}.{key}.lora_A.weight"] = torch.randn(2, layer.in_features)
+            weights[f"{prefix}.{key}.lora_B.weight"] = torch.randn(layer.out_features, 2)
+    folder.mkdir()
+    save_file(weights, folder / "style.safetensors")
+    return folder / "style.safetensors"
+
+
+# From diffusers' names to those of Stable Diffusion's original checkpoints, for networks of two blocks.
+_UNET_NAMES = {
+    r"(resnets\.\d\.)norm1": r"\1in_layers.0",
+    r"(resnets\.\d\.)conv1": r"\1in_layers.2",
+    r"(resnets\.\d\.)norm2": r"\1out_layers.0",
+    r"(resnets\.\d\.)conv2": r"\1out_layers.3",
+    "time_emb_proj": "emb_layers.1",
+    "conv_shortcut": "skip_connection",
+    "time_embedding.linear_1": "time_embed.0",
+    "time_embedding.linear_2": "time_embed.2",
+    "conv_in": "input_blocks.0.0",
+    "conv_norm_out": "out.0",
+    "conv_out": "out.2",
+    "down_blocks.0.downsamplers.0.conv": "input_blocks.2.0.op",
+    r"down_blocks.(\d).(res|att)\w+.0": lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{int(m[2] == 'att')}",
+    r"mid_block.(res|att)\w+.(\d)": lambda m: f"middle_block.{2 * int(m[2]) + (m[1] == 'att')}",
+    "up_blocks.0.upsamplers.0": "output_blocks.1.1",
+    r"up_blocks.(\d).(res|att)\w+.(\d)": lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{int(m[2] == 'att')}",
+    "^": "model.diffusion_model.",
+}
+_VAE_NAMES = {
+    "conv_norm_out": "norm_out",
+    "conv_shortcut": "nin_shortcut",
+    r"up_blocks.(\d)": lambda m: f"up.{1 - int(m[1])}",
+    "down_blocks": "down",
+    "samplers.0": "sample",
+    r"mid_block.resnets.(\d)": lambda m: f"mid.block_{int(m[1]) + 1}",
+    "resnets": "block",
+    "mid_block.attentions.0": "mid.attn_1",
+    "group_norm": "norm",
+    "to_out.0": "proj_out",
+    r"to_(\w)": r"\1",
+    "^": "first_stage_model.",
+}
+_CLIP_NAMES = {"^(text_model.)?": "cond_stage_model.transformer.text_model."}
+
+
+def original_weights():
+    """Those of `sd2`, as one checkpoint file would hold them."""
+    pipe, weights = stock(saved("sd2")), {}
+    for network, names in ((pipe.unet, _UNET_NAMES), (pipe.vae, _VAE_NAMES), (pipe.text_encoder, _CLIP_NAMES)):
+        for key, tensor in network.state_dict().items():
+            for old, new in names.items():
+                key = re.sub(old, new, key)
+            weights[key] = tensor
+    return weights
+
+
+def settings_only(folder):
+    """A copy of `sd2` without its weights."""
+    return shutil.copytree(saved("sd2"), folder, ignore=shutil.ignore_patterns("*.safetensors"))

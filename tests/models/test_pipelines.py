@@ -8,10 +8,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from samples import edit_json
-from tiny_pipelines import saved, stock
+from tiny_pipelines import original_weights, save_lora, saved, settings_only, stock, with_scheduler
+from tiny_sd import save_pipeline
 
 import noiseknob
+from noiseknob.models.pipelines.model import Marigold
+from noiseknob.sampling.loop import generators_of
+from noiseknob.sampling.plan import Sampler
+from noiseknob.schedules.knobs import Schedule
 
 pytestmark = pytest.mark.usefixtures("no_page")
 SHARED = ["evaluator=none", "sampler.noise=shared"]
@@ -34,14 +40,6 @@ def picture(pipe, *prompt, steps=4, **options):
 
 def gap(first, second):
     return np.abs(first - second).max()
-
-
-def with_scheduler(name, kind, **config):
-    """A copy of a tiny pipeline, in the current folder, with another scheduler."""
-    shutil.copytree(saved(name), "copy")
-    edit_json(Path("copy/model_index.json"), lambda index: index.update(scheduler=["diffusers", f"{kind}Scheduler"]))
-    edit_json(Path("copy/scheduler/scheduler_config.json"), lambda own: own.update(config))
-    return "copy"
 
 
 @pytest.mark.parametrize("name", ["sd2", "sdxl", "sd3", "flux", pytest.param("pixart", marks=slow)])
@@ -93,3 +91,82 @@ def test_batch_size_changes_nothing_for_stochastic_schedulers(run, prompts, name
     single, batched = (pictures(run(*settings, f"runtime.batch_size={n}", f"paths.cache=store{n}")) for n in (1, 3))
     assert gap(single, batched) <= 1
     assert len({picture.tobytes() for picture in single}) == 4
+
+
+@pytest.mark.parametrize(
+    "knobs", ["schedule.lam=1.1 schedule.apply=x0 schedule.t_max=600 schedule.tsr_k=1.3", "schedule=cosine"]
+)
+def test_the_other_knobs_and_tables_do_what_they_do_for_sd15(run, prompts, knobs):
+    folder = with_scheduler("sd2", "DDIM", timestep_spacing="trailing", set_alpha_to_one=True)
+    settings = [f"model.base={folder}", "model.image_size=16", *prompts, *SHARED, "dataset.limit=1"]
+    ours = pictures(run("model=sd15", *settings, *knobs.split()))
+    assert gap(pictures(run("model=diffusers", *settings, *knobs.split())), ours) <= 1
+    assert gap(pictures(run("model=diffusers", *settings)), ours) > 2
+
+
+def test_guidance_size_and_options_reach_the_call(run, prompts):
+    options = ["model.guidance=2", "+model.options={negative_prompt: blur, height: 16, width: 24}"]
+    result = run(*model(saved("sd2")), *options, *prompts, *SHARED, "runtime.batch_size=2")
+    settings = {"guidance_scale": 2, "negative_prompt": "blur", "height": 16, "width": 24}
+    pipe = stock(saved("sd2"))
+    assert gap(pictures(result), [picture(pipe, row["group"], **settings) for row in result.scores()]) <= 1
+
+
+def test_blanked_pictures_and_cut_prompts_are_counted(run, tmp_path):
+    (tmp_path / "p.txt").write_text("a cat\n" + "a dog " * 30)
+    prompts = ["dataset=prompts", "dataset.root=p.txt", "evaluator=none"]
+    save_pipeline(tmp_path / "strict", flag_above=-2)
+    assert run(*model("strict"), "model.image_size=16", *prompts).column("blanked") == [2]
+    for name in ("diffusers", "sd15"):
+        result = run(f"model={name}", f"model.base={saved('sd2')}", "model.image_size=16", *prompts)
+        assert [row.get("cut_short", 0) for row in result.scores()] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["ddpm", pytest.param("sdxl", marks=slow), pytest.param("sd3", marks=slow)])
+def test_half_precision_is_near_float32(run, prompts, name):
+    inputs = SEEDS if name == "ddpm" else [*prompts, "model.image_size=16"]
+    precisions = "runtime.precision=float32,bfloat16,float16"
+    result = run("-m", *model(saved(name)), *inputs, "evaluator=none", "schedule.lam=1.1", precisions)
+    assert max(np.abs(pictures(result, n) - pictures(result)).mean() for n in (1, 2)) < 5
+
+
+def test_a_lora_is_applied_and_keys_the_store(run, prompts):
+    lora, settings = save_lora("sd2", Path("lora")), [*model(saved("sd2")), *prompts, *SHARED, "dataset.limit=1"]
+    result, pipe = run(*settings, f"model.lora={lora}"), stock(saved("sd2"))
+    pipe.load_lora_weights(lora)
+    assert gap(pictures(result), picture(pipe, result.scores()[0]["group"])) <= 1
+    assert gap(pictures(result), pictures(run(*settings))) > 2
+    assert run(*settings, "model.lora=lora").work("sampled") == 0
+
+
+def test_one_checkpoint_file_gives_the_folders_pictures(run, prompts):
+    save_file(original_weights(), "one.safetensors")
+    torch.save({"state_dict": original_weights(), "global_step": 3}, "one.ckpt")
+    settings = [*prompts, *SHARED, "dataset.limit=1"]
+    expected, config = pictures(run(*model(saved("sd2")), *settings)), settings_only("settings")
+    for checkpoint in ("one.safetensors", "one.ckpt"):
+        assert gap(pictures(run(*model(checkpoint), f"model.config={config}", *settings)), expected) <= 1
+
+
+def test_a_moved_copy_finds_its_samples_and_changed_weights_do_not(run):
+    shutil.copytree(saved("ddpm"), "copy")
+    run(*model(saved("ddpm")), *SEEDS, "evaluator=none")
+    assert run(*model("copy"), *SEEDS, "evaluator=none").work("sampled") == 0
+    edit_json(Path("copy/scheduler/scheduler_config.json"), lambda config: config.update(clip_sample=False))
+    assert run(*model("copy"), *SEEDS, "evaluator=none").work("sampled") == 2
+
+
+def test_marigold_is_the_stock_pipeline_on_photos_of_any_size():
+    random = np.random.default_rng(0)
+    photos = [random.integers(256, size=(20, side, 3), dtype=np.uint8) for side in (30, 17, 30)]
+    loaded, pipe = Marigold(str(saved("marigold"))).load(torch.device("cpu"), torch.float32), stock(saved("marigold"))
+    depths = []
+    for lam in (1, 1.2):
+        depths.append(loaded.generate(photos, generators_of([42] * 3), Schedule("model", lam), Sampler(4)))
+        if lam != 1:
+            pipe.scheduler = noiseknob.rescale(pipe.scheduler, lam)
+        for photo, depth in zip(photos, depths[-1], strict=True):
+            theirs = pipe(Image.fromarray(photo), 4, generator=torch.Generator().manual_seed(42)).prediction
+            assert depth.dtype == np.float32 and depth.shape == photo.shape[:2]
+            assert gap(depth, theirs[0, :, :, 0]) < 1 / 255
+    assert gap(depths[0][0], depths[1][0]) > 1 / 255

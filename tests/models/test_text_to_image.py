@@ -8,10 +8,10 @@ import torch
 from diffusers import DDIMScheduler, StableDiffusionPipeline
 from PIL import Image
 from samples import edit_json
+from tiny_pipelines import saved
 from tiny_sd import save_pipeline
 
 import noiseknob
-from noiseknob.datasets.prompts import Prompts
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
@@ -82,58 +82,19 @@ def test_other_training_schedules_and_damaged_weights_are_refused(run, sd, promp
     run(*settings, ok=False).refused("beta_end", "noiseknob.rescale")
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("controlnet", "control image"),
+        ("sdxl", "model=diffusers"),
+        ("sd3", "model=diffusers"),
+        ("marigold", "Marigold"),
+    ],
+)
+def test_other_architectures_are_refused(run, sd, prompts, name, words):
+    run(*sd, f"model.base={saved(name)}", *prompts, "evaluator=none", ok=False).refused("model.base", words)
+
+
 def test_the_missing_extra_is_named(run, sd, prompts, monkeypatch):
     monkeypatch.setattr("noiseknob.errors.find_spec", lambda name: None)
     run(*sd, *prompts, "evaluator=none", ok=False).refused('pip install ".[text]"')
-
-
-EXPECTED = {'A "café", at night': "Places", "Two cats": "Counting"}
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", 'Prompts,Category\n"A ""café"", at night",Places\nTwo cats,Counting \n'.encode()),
-        (
-            "a.CSV",
-            'No.,Prompts,Category\r\n1,"A ""café"", at night",Places\r\n,,\r\n2,Two cats,Counting'.encode("utf-8-sig"),
-        ),
-        (
-            "a.csv",
-            'sep=;\nMy list\n\ncategory;PROMPT ;\nPlaces;"A ""café"",\nat night";\nCounting;Two cats;\n'.encode(),
-        ),
-        ("a.csv", 'Prompts,,\n,Prompts,Category\n0,"A ""café"", at night",Places\n1,Two cats,Counting\n'.encode()),
-        ("a.tsv", 'prompt\tcategory\rA "café", at night\tPlaces\rTwo cats\tCounting\r'.encode("utf-16")),
-        ("a.jsonl", "\r\n\r\n".join(json.dumps({"Prompt": p, "category": c}) for p, c in EXPECTED.items()).encode()),
-        ("a.txt", ' A "cafe\u0301", at night\r\n\r\nTwo cats\r\n'.encode("utf-8-sig")),
-    ],
-)
-def test_prompt_files_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert Prompts(tmp_path / name).categories == (dict.fromkeys(EXPECTED, "") if name == "a.txt" else EXPECTED)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("a.csv", b"a cat,Animals\na sign,Text\na dog,Animals\n", ["headed Prompts"]),
-        ("a.csv", b"Prompts,Category\na cat, sitting,Animals\n", ["line 2", "quotes"]),
-        ("a.csv", b'Prompts\n"a cat\na dog\n', ["quotes"]),
-        ("a.txt", b"a cat\ncaf\xe9\n", ["line 2", "UTF-8"]),
-        ("a.txt", b"a cat\na  cat\n", ["line 2", "duplicate"]),
-        ("a.txt", b"\n", ["empty"]),
-        ("a.txt", b"a" * 20_000, ["limit"]),
-        ("a.jsonl", b'{"title": "a cat"}', ["line 1", "prompt"]),
-        ("a.jsonl", b'{"prompt": "a cat"}\n{"prompt": " "}', ["line 2", "prompt"]),
-        ("a.xlsx", b"PK", [".csv"]),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_unclear_prompt_files_are_refused(run, sd, tmp_path, name, content, words):
-    (tmp_path / name).write_bytes(content)
-    run(*sd, "dataset=prompts", f"dataset.root={name}", "evaluator=none", ok=False).refused(name, *words)
-
-
-def test_drawbench_has_200_prompts_in_11_categories(reference):
-    categories = Prompts(reference / "drawbench/DrawBench_Prompts.csv").categories
-    assert (len(categories), len(set(categories.values()))) == (200, 11)

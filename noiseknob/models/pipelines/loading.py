@@ -11,7 +11,7 @@ import diffusers
 import safetensors.torch
 import torch
 
-from noiseknob.errors import UserError, one_line, require
+from noiseknob.errors import UserError, one_line
 from noiseknob.hub import PICKLED, load_component
 from noiseknob.models.pipelines.source import Source
 
@@ -63,7 +63,7 @@ def load_pipeline(source: Source, kind: Any, dtype: torch.dtype) -> Any:
         if source.checkpoint:
             read_weights("model.base", source.checkpoint)  # diffusers' own errors do not say what is wrong.
             settings = {"config": str(source.folder), "local_files_only": True, "torch_dtype": dtype}
-            return kind.from_single_file(str(source.checkpoint), **settings, **absent)
+            return _whole(source, kind.from_single_file(str(source.checkpoint), **settings, **absent))
         return kind.from_pretrained(str(source.folder), torch_dtype=dtype, **dict(_networks(source, dtype)), **absent)
     except (UserError, MemoryError):
         raise
@@ -72,6 +72,14 @@ def load_pipeline(source: Source, kind: Any, dtype: torch.dtype) -> Any:
         raise UserError(
             f"{source.name} cannot be loaded as a {kind.__name__} ({one_line(error)[:300]}); {cure}"
         ) from error
+
+
+def _whole(source: Source, pipe: Any) -> Any:
+    """What a checkpoint file lacks is left without values."""
+    for network in networks_of(pipe):
+        if lacking := [name for name, parameter in network.named_parameters() if parameter.is_meta]:
+            raise UserError(f"{source.name} lacks {type(network).__name__}'s {lacking[0]}; name a whole checkpoint")
+    return pipe
 
 
 def _networks(source: Source, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
@@ -84,7 +92,6 @@ def _networks(source: Source, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
 
 
 def load_lora(pipe: Any, lora: Path) -> None:
-    require("peft", "text", "model.lora")
     misfit, cure = f"model.lora={lora} does not fit {type(pipe).__name__}", "name one that was trained on this model"
     matrices = [tensor for tensor in read_weights("model.lora", lora).values() if getattr(tensor, "ndim", 0) > 1]
     if not hasattr(pipe, "load_lora_weights"):

@@ -11,9 +11,10 @@ from noiseknob.errors import UserError, require
 from noiseknob.files import digest_path, read_json
 from noiseknob.machine import cores
 from noiseknob.models.base import NOTHING, check_image_size
+from noiseknob.models.pipelines.lora import locate_lora
 from noiseknob.models.pipelines.schedulers import check_settings
 from noiseknob.models.pipelines.signature import REQUIRED, Parameters, parameters_in_source, parameters_of
-from noiseknob.models.pipelines.source import Source, locate, locate_lora
+from noiseknob.models.pipelines.source import Source, locate
 from noiseknob.models.prompts import TokenLimits
 from noiseknob.plugins.build import unknown_key
 from noiseknob.sampling.plan import Sampler
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
 CIFAR = "google/ddpm-cifar10-32"
+MARIGOLD = "prs-eth/marigold-depth-v1-1"
 _SMALL_SIDE = 64
 # Arguments of the call that are not the user's to set, and what to set in their place.
 _OURS = {
@@ -114,7 +116,7 @@ class Diffusers(PipelineModel):
 
     @property
     def batch_sizes(self) -> dict[str, int]:
-        return {"cpu": 8, "mps": 64, "cuda": 256} if self._is_small else {"cpu": 1, "cuda": 8}
+        return {"cpu": 16, "mps": 64, "cuda": 256} if self._is_small else {"cpu": 1, "cuda": 8}
 
     @property
     def cpu_workers(self) -> int:

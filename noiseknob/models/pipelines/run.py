@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from noiseknob.errors import NotFinite, UserError, one_line
+from noiseknob.models.memory import out_of_memory
+from noiseknob.models.pipelines.cpu import tune_for_cpu
 from noiseknob.models.pipelines.loading import networks_of, quiet
 from noiseknob.models.pipelines.schedulers import chosen, idle, is_turned, no_eta
 from noiseknob.models.pipelines.signature import parameters_of
@@ -22,6 +24,7 @@ from noiseknob.schedules.turned import KnobError, Turned, rebuilt, replace_metho
 
 Array = NDArray[Any]
 Generators = list[torch.Generator]
+_DENOISERS = ("unet", "transformer", "transformer_2", "unconditional_transformer")  # For the engine to compile.
 _PROMPT = re.compile(r"(negative_)?prompt(_\d)?")
 _PICTURE = re.compile(r"((control|mask|reference|source)_)?images?|image_embeds")
 
@@ -74,10 +77,9 @@ class Pipeline:
         self.pipe, self.name, self.arguments = pipe.to(device), f"{name}, a {type(pipe).__name__},", arguments
         self.own_scheduler, self.parameters = pipe.scheduler, parameters_of(type(pipe))
         pipe.set_progress_bar_config(disable=True)
+        self.denoisers = [network for name in _DENOISERS if (network := getattr(pipe, name, None)) is not None]
         for network in networks_of(pipe):
-            network.eval().requires_grad_(False)
-            if isinstance(network, diffusers.UNet2DModel | diffusers.UNet2DConditionModel):
-                torch.nn.Module.to(network, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            _tune(network.eval().requires_grad_(False), device)
 
     def call(self, inputs: Mapping[str, Any], generators: Generators, schedule: Schedule, sampler: Sampler) -> Any:
         steps = None
@@ -89,10 +91,8 @@ class Pipeline:
                 output = self.pipe(**{**self.arguments, **settings, **inputs})
         except KnobError as error:
             raise UserError(f"{self.name} cannot be sampled: {error}") from error
-        except (UserError, MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:  # Pipelines check their arguments in all manner of ways.
-            if (steps and steps.taken) or _may_be_memory(error):
+            if (steps and steps.taken) or isinstance(error, UserError) or out_of_memory(error):
                 raise
             raise UserError(f"{self.name} cannot start ({one_line(error)[:300]}); {self._cure(sampler)}") from error
         if not steps.taken:
@@ -106,9 +106,18 @@ class Pipeline:
         return f"check {'' if sampler.solver == 'auto' else 'sampler.solver, '}model.image_size and model.options"
 
 
-def _may_be_memory(error: Exception) -> bool:
-    """The engine halves the batch on some of torch's other errors, too."""
-    return isinstance(error, RuntimeError) and bool(re.search("memory|alloc|cuda|cudnn|engine", str(error), re.I))
+def _tune(network: Any, device: torch.device) -> None:
+    if isinstance(network, diffusers.AutoencoderKL):
+        if device.type != "cpu":
+            network.enable_slicing()  # Decoding a whole batch at once takes more memory than sampling it.
+        if network.dtype == torch.float16:  # Pipelines cast such a one to float32 and back.
+            return
+        network = network.decoder
+    elif not isinstance(network, diffusers.UNet2DModel | diffusers.UNet2DConditionModel):
+        return
+    torch.nn.Module.to(network, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if device.type == "cpu":
+        tune_for_cpu(network)
 
 
 def _finite(values: Array) -> Array:

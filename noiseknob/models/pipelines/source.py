@@ -13,7 +13,7 @@ from noiseknob.files import digest_path, read_json
 from noiseknob.hub import cached_snapshot, component_digest, preferred_weights, reaching_hub, weight_files
 
 INDEX = "model_index.json"
-_CHECKPOINTS = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
+CHECKPOINTS = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 _SETTINGS = (".json", ".txt", ".model", ".jinja")
 _VOCABULARIES = ("tokenizer.json", "merges.txt", "vocab.txt", "*.model")
 
@@ -91,12 +91,12 @@ def locate(base: str, config: str | None = None, fetch: bool = False) -> Source:
     """The network is used only if `fetch` is set and the files are not on disk."""
     path = Path(base).expanduser()
     if not path.is_file():
-        if path.suffix in _CHECKPOINTS and not path.is_dir():
+        if path.suffix in CHECKPOINTS and not path.is_dir():
             raise UserError(f"model.base={base}: no such file; check the path")
         if config:
             raise UserError(f"model.config is for a model.base that is one file, and {base} is none; leave it out")
         return _whole("model.base", base, fetch)
-    if path.suffix not in _CHECKPOINTS:
+    if path.suffix not in CHECKPOINTS:
         raise UserError(f"model.base={base} is no checkpoint; name a .safetensors file, or the folder that has {INDEX}")
     settings = _whole("model.config", config or _family(path, path.stat().st_mtime_ns), fetch, path)
     return Source(f"model.base={base}", settings.folder, path)
@@ -113,7 +113,7 @@ def _whole(key: str, name: str, fetch: bool, checkpoint: Path | None = None) -> 
         cached = cached if cached and (cached / INDEX).is_file() else None
         if fetch and (cached is None or Source(given, cached, checkpoint).lacking()):
             cached = fetch_pipeline(key, name, with_weights=checkpoint is None)
-        cure = f"run `noiseknob download diffusers --id {name}`"
+        cure = f"run `{_command(name, with_weights=checkpoint is None)}`"
         if cached is None:
             raise UserError(f"{given} is not on disk: check the name, or {cure}")
         folder = cached
@@ -123,11 +123,26 @@ def _whole(key: str, name: str, fetch: bool, checkpoint: Path | None = None) -> 
     return source
 
 
+def _command(name: str, with_weights: bool) -> str:
+    settings = " ".join(f"--include '*{suffix}'" for suffix in _SETTINGS)
+    return f"noiseknob download diffusers --id {name}" if with_weights else f"hf download {name} {settings}"
+
+
+@dataclass(frozen=True)
+class PipelineFiles:
+    """For `noiseknob download`."""
+
+    default: str
+
+    def fetch(self, name: str) -> Path:
+        return fetch_pipeline("--id", name)
+
+
 def fetch_pipeline(key: str, name: str, with_weights: bool = True) -> Path:
     """One copy of each component. Repositories hold several, and often whole checkpoints beside them."""
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
-    with reaching_hub(key, name, f"noiseknob download diffusers --id {name}"):
+    with reaching_hub(key, name, _command(name, with_weights)):
         files = [Path(file) for file in list_repo_files(name)]
         if Path(INDEX) not in files:
             raise UserError(f"{key}={name} has no {INDEX}: name a diffusers pipeline, or download its checkpoint file")
@@ -155,43 +170,3 @@ def _family(checkpoint: Path, version: int) -> str:
     if answer.returncode:
         raise UserError((answer.stderr.strip() or f"model.base={checkpoint} cannot be read").splitlines()[-1])
     return answer.stdout.split()[-1]
-
-
-def locate_lora(name: str, fetch: bool = False) -> Path:
-    """A file; or the only weights in a folder or a Hub repository; or `owner/repository/file`."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        return path
-    if path.is_dir():
-        return _only_lora(name, path.iterdir())
-    repository, file = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
-    if name.startswith(("/", ".", "~")) or repository.endswith(_CHECKPOINTS) or Path(path.parts[0]).is_dir():
-        raise UserError(f"model.lora={name}: no such file; check the path")
-    return _hub_lora(name, repository, file, fetch)
-
-
-def _hub_lora(name: str, repository: str, file: str, fetch: bool) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
-
-    folder = cached_snapshot(repository)
-    if folder and file and (folder / file).is_file():
-        return folder / file
-    if folder and not file and _lora_files(folder.iterdir()):
-        return _only_lora(name, folder.iterdir())
-    if not fetch:
-        raise UserError(f"model.lora={name} is not on disk: check the name, or run `hf download {repository} {file}`")
-    with reaching_hub("model.lora", name, f"hf download {repository} {file}"):
-        file = file or _only_lora(name, map(Path, list_repo_files(repository))).as_posix()
-        return Path(hf_hub_download(repository, file))
-
-
-def _lora_files(files: Iterable[Path]) -> list[Path]:
-    files = list(files)
-    return [file for file in files if file.suffix == ".safetensors"] or preferred_weights(files)
-
-
-def _only_lora(name: str, files: Iterable[Path]) -> Path:
-    weights = _lora_files(files)
-    if len(weights) != 1:
-        raise UserError(f"model.lora={name} has {len(weights)} files of weights; name one, as in {name}/FILE")
-    return weights[0]

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from noiseknob.errors import UserError, require
 from noiseknob.files import read_json
-from noiseknob.hub import HubFiles, component_digest
+from noiseknob.hub import HubFiles, component_digest, folder_of
 from noiseknob.models.base import Fingerprint, check_image_size
+from noiseknob.models.pipelines.source import INDEX, Source
+from noiseknob.models.prompts import TokenLimits
 from noiseknob.schedules.tables import BETA_END, BETA_START, TRAIN_STEPS
 
 if TYPE_CHECKING:
@@ -27,7 +30,10 @@ BASE = HubFiles(
         "unet/diffusion_pytorch_model*",
         "vae/diffusion_pytorch_model*",
     ),
+    for_files=", or choose model=diffusers",
 )
+_COMPONENTS = {"unet", "vae", "text_encoder", "tokenizer", "scheduler", "safety_checker", "feature_extractor"}
+_COMPONENTS |= {"image_encoder"}  # It is idle without an IP-Adapter.
 _TRAINING = {
     "beta_schedule": "scaled_linear",
     "beta_start": BETA_START,
@@ -57,10 +63,12 @@ class StableDiffusion:
 
     def check(self, fetch: bool) -> None:
         require("transformers", "text", "model=sd15")
+        instead = "choose model=diffusers, or use noiseknob.rescale on that model's own pipeline"
+        if (on_disk := folder_of(self.base)) and (on_disk / INDEX).is_file():  # Before it is said to lack a UNet.
+            self._check_architecture(on_disk, instead)
         base = BASE.locate(self.base, fetch)
-        scheduler, instead = self._scheduler(base), "use noiseknob.rescale on that model's own pipeline"
-        if "text_encoder_2" in read_json(base / "model_index.json"):
-            raise UserError(f"model.base={self.base} is not of Stable Diffusion 1.5's architecture; {instead}")
+        self._check_architecture(base, instead)
+        scheduler = self._scheduler(base)
         for key, value in _TRAINING.items():
             if scheduler.get(key, value) != value:
                 raise UserError(f"model.base={self.base} was trained with another {key} than SD 1.5; {instead}")
@@ -70,6 +78,9 @@ class StableDiffusion:
             raise UserError(
                 f"{checker} has no weights; run `noiseknob download sd15`, or set model.safety_checker=false"
             )
+
+    def cuts_short(self, prompt: str) -> bool:
+        return self._token_limits.cut(prompt)
 
     def fingerprint(self) -> Fingerprint:
         base = BASE.locate(self.base)
@@ -90,6 +101,25 @@ class StableDiffusion:
         base = BASE.locate(self.base)
         settings = self._prediction(base), self.guidance, self.image_size
         return TextToImage(base, self._checker(base), *settings, device, dtype)
+
+    @cached_property
+    def _token_limits(self) -> TokenLimits:
+        return TokenLimits([BASE.locate(self.base) / "tokenizer"])
+
+    def _check_architecture(self, base: Path, instead: str) -> None:
+        """A part that this model does not load would be left out without a word."""
+        source = Source(f"model.base={self.base}", base)
+        kind, foreign = source.index["_class_name"], sorted(set(source.components) - _COMPONENTS)
+        if {"controlnet", "adapter"} & set(foreign):
+            raise UserError(
+                f"{source.name} is a {kind}, whose ControlNet or adapter needs a control image, which noiseknob does "
+                "not give; name its base model, or use noiseknob.rescale on that pipeline"
+            )
+        unet = read_json(base / "unet/config.json") if (base / "unet/config.json").is_file() else {}
+        conditioned = any(unet.get(key) for key in ("class_embed_type", "num_class_embeds", "time_cond_proj_dim"))
+        clip = source.components.get("text_encoder", ("", ""))[1] == "CLIPTextModel"
+        if foreign or conditioned or not clip or unet.get("in_channels") != unet.get("out_channels"):
+            raise UserError(f"{source.name}, a {kind}, is not of Stable Diffusion 1.5's architecture; {instead}")
 
     def _scheduler(self, base: Path) -> Any:
         return read_json(base / "scheduler/scheduler_config.json")
