@@ -161,6 +161,22 @@ def save_lora(name, folder):
     return folder / "style.safetensors"
 
 
+def save_kohya_lora(file):
+    """One for the UNet and the text encoder of `sd2`, in the format of kohya's trainer."""
+    torch.manual_seed(1)
+    pipe, weights = stock(saved("sd2")), {}
+    for prefix, network in (("lora_unet_", pipe.unet), ("lora_te_text_model_", pipe.text_encoder)):
+        for key, layer in network.named_modules():
+            if key.endswith(("to_q", "proj_in", "q_proj", "out_proj", "fc1")):
+                name, (rows, columns, *kernel) = key.removeprefix("text_model.").replace(".", "_"), layer.weight.shape
+                weights[f"{prefix}{name}.lora_down.weight"] = torch.randn(2, columns, *kernel)
+                weights[f"{prefix}{name}.lora_up.weight"] = torch.randn(rows, 2, *kernel)
+                weights[f"{prefix}{name}.alpha"] = torch.tensor(1.0)
+    Path(file).parent.mkdir()
+    save_file(weights, file)
+    return file
+
+
 # From diffusers' names to those of Stable Diffusion's original checkpoints, for networks of two blocks.
 _UNET_NAMES = {
     r"(resnets\.\d\.)norm1": r"\1in_layers.0",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 
 class TokenLimits:
@@ -9,7 +10,7 @@ class TokenLimits:
         """CLIP has a fixed length. Pipelines cut their other encoders' prompts at `max_sequence_length`."""
         from transformers import AutoTokenizer
 
-        self._limits = {}
+        self._limits: dict[Any, Any] = {}
         for tokenizer in map(AutoTokenizer.from_pretrained, folders):
             fixed = type(tokenizer).__name__.startswith("CLIP") or not max_sequence_length
             self._limits[tokenizer] = tokenizer.model_max_length if fixed else max_sequence_length

@@ -10,10 +10,11 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 from samples import edit_json
-from tiny_pipelines import original_weights, save_lora, saved, settings_only, stock, with_scheduler
+from tiny_pipelines import BLOCKS, original_weights, save_kohya_lora, saved, settings_only, stock, with_scheduler
 from tiny_sd import save_pipeline
 
 import noiseknob
+from noiseknob.models.pipelines.cpu import tune_for_cpu
 from noiseknob.models.pipelines.model import Marigold
 from noiseknob.sampling.loop import generators_of
 from noiseknob.sampling.plan import Sampler
@@ -67,6 +68,13 @@ def test_an_unconditional_pipeline_with_its_own_scheduler_and_with_ddim(run):
     assert gap(pictures(result, 2), picture(pipe)) <= 1
     assert gap(pictures(run(*settings, "sampler.solver=ddim", "sampler.eta=0.7")), picture(ddim, eta=0.7)) <= 1
     assert run(*settings).work("sampled") == 0
+
+
+def test_a_pipeline_written_for_ddim_takes_another_solver(run):
+    shutil.copytree(saved("ddpm"), "copy")
+    edit_json(Path("copy/model_index.json"), lambda index: index.update(_class_name="DDIMPipeline"))
+    first, second = (run(*model(base), *SEEDS, *SHARED, "sampler.solver=dpmpp_2m") for base in ("copy", saved("ddpm")))
+    assert gap(pictures(first), pictures(second)) == 0
 
 
 @slow
@@ -131,7 +139,8 @@ def test_half_precision_is_near_float32(run, prompts, name):
 
 
 def test_a_lora_is_applied_and_keys_the_store(run, prompts):
-    lora, settings = save_lora("sd2", Path("lora")), [*model(saved("sd2")), *prompts, *SHARED, "dataset.limit=1"]
+    lora = save_kohya_lora("lora/style.safetensors")
+    settings = [*model(saved("sd2")), *prompts, *SHARED, "dataset.limit=1"]
     result, pipe = run(*settings, f"model.lora={lora}"), stock(saved("sd2"))
     pipe.load_lora_weights(lora)
     assert gap(pictures(result), picture(pipe, result.scores()[0]["group"])) <= 1
@@ -170,3 +179,15 @@ def test_marigold_is_the_stock_pipeline_on_photos_of_any_size():
             assert depth.dtype == np.float32 and depth.shape == photo.shape[:2]
             assert gap(depth, theirs[0, :, :, 0]) < 1 / 255
     assert gap(depths[0][0], depths[1][0]) > 1 / 255
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1)])
+def test_the_layers_for_a_cpu_compute_the_same(dtype, tolerance):
+    """With one-headed attention, as in DDPM's networks, on both sides of the size at which the kernels change."""
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["AttnDownBlock2D"] * 2, "up_block_types": ["AttnUpBlock2D"] * 2}
+    unet = diffusers.UNet2DModel(**blocks, **BLOCKS, attention_head_dim=None, mid_block_scale_factor=2)
+    x = torch.randn(1, 3, 36, 30)
+    expected = unet.requires_grad_(False)(x, 5).sample
+    tune_for_cpu(torch.nn.Module.to(unet, dtype=dtype, memory_format=torch.channels_last))
+    assert (unet(x.to(dtype), 5).sample - expected).abs().max() < tolerance

@@ -22,8 +22,8 @@ WORKING += ["FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler",
 FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
 OPTIONS = [
     {},
-    *({f"use_{name}": True} for name in ("karras_sigmas", "exponential_sigmas", "beta_sigmas", "lu_lambdas")),
     FLOW,
+    *({f"use_{name}": True} for name in ("karras_sigmas", "exponential_sigmas", "beta_sigmas", "lu_lambdas")),
     {"lambda_min_clipped": -2.0},
     {"interpolation_type": "log_linear"},
     {"timestep_type": "continuous", "prediction_type": "v_prediction"},
@@ -73,14 +73,17 @@ def test_the_listed_classes_exist():
     assert set(WORKING) <= set(CLASSES)
 
 
+@pytest.mark.parametrize(
+    "tried", [OPTIONS[:2], pytest.param(OPTIONS[2:], marks=pytest.mark.slow)], ids=["usual", "more"]
+)
 @pytest.mark.parametrize("name", CLASSES)
-def test_every_scheduler_steps_along_the_formula_with_its_labels_or_raises(name):
+def test_every_scheduler_steps_along_the_formula_with_its_labels_or_raises(name, tried):
     kind = getattr(diffusers.schedulers, name)
     if not issubclass(kind, SchedulerMixin):
         pytest.skip("needs a package that is not installed")
     parameters = inspect.signature(kind.__init__).parameters
     settings = SD | {"clip_sample": False, "mask_token_id": 0, "num_vec_classes": 4} | OWN_SETTINGS.get(name, {})
-    for options in (options for options in OPTIONS if set(options) <= set(parameters)):
+    for options in (options for options in tried if set(options) <= set(parameters)):
         original = kind(**{key: value for key, value in (settings | options).items() if key in parameters})
         try:
             scaled = noiseknob.rescale(original, 1.2)

@@ -1,12 +1,28 @@
-"""Tells which pipeline a single checkpoint file belongs to."""
+"""Reads a single checkpoint file, and tells which pipeline it belongs to."""
 
+import pickle
 import sys
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
+import torch
 from diffusers.loaders.single_file_utils import fetch_diffusers_config, infer_diffusers_model_type
 
-from noiseknob.errors import UserError
-from noiseknob.models.pipelines.loading import read_weights
+from noiseknob.errors import UserError, one_line
+from noiseknob.hub import PICKLED
+
+
+def read_weights(key: str, path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        weights = torch.load(path, map_location="cpu", weights_only=True)
+        return dict(weights.get("state_dict", weights))
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{key}={path} {PICKLED}") from error
+    except Exception as error:  # Each file format has errors of its own.
+        raise UserError(f"{key}={path} cannot be read ({one_line(error)[:200]}); download it again") from error
 
 
 def family(checkpoint: Path) -> str:

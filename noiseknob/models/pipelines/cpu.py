@@ -12,7 +12,7 @@ from torch import Tensor, nn
 _FEW_PIXELS = 1024  # Up to here, the attention matrix is small enough to hold whole.
 
 
-def tune_for_cpu(network: nn.Module) -> None:
+def tune_for_cpu(network: Any) -> None:
     """Layers that a LoRA wraps are of other types, and stay as they are."""
     for layer in network.modules():
         if type(layer) is Upsample2D and layer.interpolate and layer.norm is None:

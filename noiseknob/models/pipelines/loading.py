@@ -1,18 +1,17 @@
 """Loads a pipeline and its LoRA, or says in one line why not."""
 
 import contextlib
-import pickle
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import diffusers
-import safetensors.torch
 import torch
 
 from noiseknob.errors import UserError, one_line
-from noiseknob.hub import PICKLED, load_component
+from noiseknob.hub import load_component
+from noiseknob.models.pipelines.checkpoint import read_weights
 from noiseknob.models.pipelines.source import Source
 
 
@@ -33,18 +32,6 @@ def quiet() -> Iterator[None]:
                 undo.callback(library.enable_progress_bar)
                 library.disable_progress_bar()
         yield
-
-
-def read_weights(key: str, path: Path) -> dict[str, Any]:
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        weights = torch.load(path, map_location="cpu", weights_only=True)
-        return dict(weights.get("state_dict", weights))
-    except pickle.UnpicklingError as error:
-        raise UserError(f"{key}={path} {PICKLED}") from error
-    except Exception as error:  # Each file format has errors of its own.
-        raise UserError(f"{key}={path} cannot be read ({one_line(error)[:200]}); download it again") from error
 
 
 def pipeline_class(source: Source, name: str) -> Any:

@@ -42,6 +42,8 @@ class Steps:
             raise no_eta(type(self.scheduler).__name__)
         supplied = {"generator": generators, "eta": sampler.eta}
         self._supplied = {name: value for name, value in supplied.items() if name in parameters}
+        # A pipeline that was written for DDIM passes these to any scheduler.
+        self._unknown = {*supplied, "use_clipped_model_output"} - set(parameters)
         if "noise_sampler_seed" in vars(self.scheduler):  # Brownian noise takes seeds, and no generator.
             self.scheduler.noise_sampler_seed = [generator.initial_seed() for generator in generators]
         replace_method(self.scheduler, "step", self.step)
@@ -49,6 +51,7 @@ class Steps:
     def step(self, *arguments: Any, **options: Any) -> Any:
         if not self.taken:
             self._check_start()
+        options = {name: value for name, value in options.items() if name not in self._unknown}
         result = self._step(*arguments, **options | self._supplied)
         self.taken += 1
         return result
