@@ -28,3 +28,7 @@ runtime:
 paths:
   out: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${noiseknob:unique}
   cache: ${noiseknob:home}/store
+
+hydra:
+  sweeper:
+    params: {}  # Hydra cannot add to its own null.

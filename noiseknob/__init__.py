@@ -1,16 +1,23 @@
 """Sample a pretrained diffusion model with `alpha_bar ** lam` in place of its training schedule."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
+from noiseknob.errors import PointError, UserError
+
 if TYPE_CHECKING:
+    from noiseknob.api import SweepError, load, predict, sweep, unload
     from noiseknob.schedules.adapter import rescale
 
-__all__ = ["rescale"]
+__all__ = ["PointError", "SweepError", "UserError", "load", "predict", "rescale", "sweep", "unload"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "rescale":  # Imported on demand, so that the command line starts without NumPy.
-        from noiseknob.schedules.adapter import rescale
+    """Imported on demand, so that the command line starts without NumPy."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{'schedules.adapter' if name == 'rescale' else 'api'}"), name)
 
-        return rescale
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

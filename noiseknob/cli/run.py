@@ -1,23 +1,22 @@
 """`noiseknob run`."""
 
-import contextlib
 import shlex
 import sys
 from argparse import Namespace
+from dataclasses import replace
 
 from omegaconf import OmegaConf
 
-from noiseknob.cli.gathering import gather
-from noiseknob.config.compose import compose
+from noiseknob.api import run_sweep
+from noiseknob.cli.parser import INFO_TOPICS
+from noiseknob.cli.report import say, status_of
+from noiseknob.config.command import without_secrets
+from noiseknob.config.compose import compose, first_config, print_info
 from noiseknob.errors import UserError
-from noiseknob.execution.planning import check_sweep, execute
-from noiseknob.execution.point import GROUPS
+from noiseknob.execution.planning import SweepConfig
 from noiseknob.execution.runner import Runner
-from noiseknob.reports.compare import Comparison
-from noiseknob.reports.tables import csv_text
-from noiseknob.sweeps.folder import claim
+from noiseknob.reports.gathering import Gathered, gather
 from noiseknob.sweeps.sweep import Sweep
-from noiseknob.sweeps.views import Views
 
 _REAL_TABLE = """
 This was the embedded model. For the paper's Table 1, on a GPU:
@@ -27,39 +26,48 @@ This was the embedded model. For the paper's Table 1, on a GPU:
   noiseknob run -m schedule.lam=0.8,0.9,1.0,1.1,1.2,1.3,1.4,1.5 model=ldmseg dataset=coco"""
 
 
+def requested(arguments: Namespace, multirun: bool) -> SweepConfig:
+    request = compose(arguments.overrides, multirun, arguments.config_dir)
+    return replace(request, command=without_secrets(arguments.command_line))
+
+
 def conclude(sweep: Sweep) -> int:
-    finished, logged = gather([sweep], sweep.folder, sweep.logger, {})
-    if logged and sweep.logger["mode"] == "offline":
+    return _status(sweep, gather([sweep], sweep.folder, sweep.logger, say))
+
+
+def _status(sweep: Sweep, gathered: Gathered) -> int:
+    if gathered.logged and sweep.logger["mode"] == "offline":
         print(f"W&B runs were kept offline. To publish them: noiseknob report {shlex.quote(str(sweep.folder))} --wandb")
-    return 0 if finished else 1
+    return status_of(gathered)
+
+
+def _print_info(arguments: Namespace) -> None:
+    topic, overrides = arguments.info, arguments.overrides
+    if "=" in topic:  # `--info model=ldmseg` names no topic.
+        topic, overrides = "all", [topic, *overrides]
+    if topic not in INFO_TOPICS:
+        raise UserError(f"--info {topic} is not known; choose one of: {', '.join(INFO_TOPICS)}")
+    print_info(topic, overrides, arguments.config_dir)
 
 
 def main(arguments: Namespace) -> int:
-    request = compose(arguments.overrides, arguments.multirun, arguments.config_dir)
-    if arguments.cfg:
-        print(OmegaConf.to_yaml({group: request.points[0][group] for group in GROUPS}), end="")
+    if arguments.info:
+        _print_info(arguments)
         return 0
-    runner = Runner()
-    sweep = check_sweep(request, runner.components)
-    with claim(sweep):
-        try:
-            with runner:
-                execute(sweep, request.launcher, runner)
-        except (KeyboardInterrupt, UserError) as error:
-            _salvage(sweep)
-            if isinstance(error, KeyboardInterrupt) and request.launcher and request.launcher.cluster == "slurm":
-                print("Submitted jobs go on; scancel ends them.", file=sys.stderr)
-            raise
-        status = conclude(sweep)
+    if arguments.cfg or arguments.resolve:
+        part = arguments.cfg or "job"
+        config = first_config(arguments.overrides, arguments.multirun, arguments.config_dir, part, arguments.resolve)
+        print(OmegaConf.to_yaml(config), end="")
+        return 0
+    request = requested(arguments, arguments.multirun)
+    try:
+        with Runner() as runner:
+            sweep, gathered = run_sweep(request, runner, say)
+    except KeyboardInterrupt:
+        if request.launcher and request.launcher.cluster == "slurm":
+            print("Submitted jobs go on; scancel ends them.", file=sys.stderr)
+        raise
+    status = _status(sweep, gathered)
     if status == 0 and all(point.choices["model"] == "mini" for point in sweep.points):
         print(_REAL_TABLE)
     return status
-
-
-def _salvage(sweep: Sweep) -> None:
-    """results.csv for the points that did finish, unless the sweep stopped before it was frozen."""
-    with contextlib.suppress(UserError):
-        if Sweep.open(sweep.folder).id == sweep.id:
-            comparison = Comparison([sweep])
-            if len(comparison.unfinished) < len(comparison.rows):
-                Views(sweep.folder, [sweep]).write("results.csv", csv_text(comparison, comparison.rows))

@@ -1,152 +1,154 @@
 """Composes every point of a command with Hydra."""
 
-import copy
-import re
-import uuid
-from dataclasses import fields
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException
+from hydra._internal.hydra import Hydra
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
-from noiseknob.config import overrides
+from noiseknob.config import grammar, hydra_settings, overrides
+from noiseknob.config.composer import SECTIONS, Composer, Overrides
+from noiseknob.config.groups import CHOSEN
+from noiseknob.config.loader import PRIMARY, own_hydra
+from noiseknob.config.spelling import settled
 from noiseknob.errors import UserError, one_line
 from noiseknob.execution.planning import Logger, Paths, SweepConfig
 from noiseknob.execution.point import GROUPS
-from noiseknob.files import home
 from noiseknob.plugins.build import construct, unknown_key
 from noiseknob.sweeps.sweep import make_importable
 
-_PACKAGE = Path(__file__).parents[1]
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_CHOSEN = ("model", "schedule", "dataset", "evaluator")
-_TOP_KEYS = (*GROUPS, "paths", "logger", "experiment")
 _EXPERIMENT_KEYS = ("title", "sweeps", "guesses", "published", "verify", "plot")
+_SCHEMAS = {"paths": Paths, "logger": Logger}  # The sections that hold paths or names, and have no `_target_`.
 
 
-class _Composer:
-    """Composing takes a tenth of a second, so points that differ in values alone share one composition."""
-
-    def __init__(self, always: list[str]) -> None:
-        self.loader: Any = GlobalHydra.instance().config_loader()
-        self.parser: Any = OverridesParser.create(self.loader)
-        self.always = always
-        self._composed: dict[Any, tuple[dict[str, str], DictConfig, DictConfig]] = {}
-
-    def __call__(self, point: dict[str, str]) -> tuple[DictConfig, DictConfig]:
-        """The point's config, and Hydra's own."""
-        shape = frozenset(key if re.match(r"[\w.+]+\.\w+=[^{]", text) else text for key, text in point.items())
-        if shape not in self._composed:
-            config = self._compose(point)
-            own = config.hydra
-            OmegaConf.set_struct(config, False)
-            del config["hydra"]
-            self._composed[shape] = point, config, own
-        first, config, own = self._composed[shape]
-        config = copy.deepcopy(config)
-        for key, text in point.items():
-            if text != first[key]:
-                OmegaConf.update(config, key, self.parser.parse_override(text).value(), merge=False)
-        return config, own
-
-    def _compose(self, point: dict[str, str]) -> DictConfig:
-        try:
-            return hydra.compose("config", [*self.always, *point.values()], return_hydra_config=True)
-        except MissingConfigException as error:
-            group, _, name = str(error.missing_cfg_file).rpartition("/")
-            raise UserError(f"there is no {group}={name}; choose one of: {', '.join(error.options or ())}") from None
-        except HydraException as error:
-            key = "".join(re.findall(r"^Could not override '(.*?)'", str(error)))
-            if key in point:  # Hydra's own message suggests a `+`, which would hide the typo.
-                rest = self._compose({other: text for other, text in point.items() if other != key})
-                parent = OmegaConf.select(rest, key.rpartition(".")[0])
-                if not isinstance(parent, DictConfig):
-                    key, parent = key.partition(".")[0], rest
-                raise unknown_key(key, map(str, parent)) from None
-            raise UserError(one_line(error.__cause__ or error).partition(" full_key:")[0] + _culprit(error)) from None
+def import_paths(config_dir: Path | None) -> list[str]:
+    """Where the user's own classes are looked for."""
+    return [str(folder.absolute()) for folder in (config_dir, Path()) if folder]
 
 
-def _culprit(error: Exception) -> str:
-    return "".join(f"; check {key}" for key in re.findall(r"^Error merging override \+*([^=\s]+)", str(error)))
-
-
-def _plain(config: Any) -> Any:
-    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-
-
-def _launcher(own: DictConfig, out: Path) -> Any:
-    kind = own.launcher._target_.rpartition(".")[2]
-    if kind == "BasicLauncher":
-        return None
-    if kind not in ("SlurmLauncher", "LocalLauncher"):
-        raise UserError(f"{kind} is not supported; choose hydra/launcher=a100_node, a100_gpu or submitit_local")
-    from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf, LocalQueueConf, SlurmQueueConf
-
-    from noiseknob.execution.launch import Launcher
-
-    cluster, schema = ("slurm", SlurmQueueConf) if kind == "SlurmLauncher" else ("local", LocalQueueConf)
-    own.sweep.dir = str(out)
-    settings = _plain(OmegaConf.create({"hydra": own}).hydra.launcher)
-    known, common = ([field.name for field in fields(node)] for node in (schema, BaseQueueConf))
-    if unknown := settings.keys() - known:
-        raise unknown_key(f"hydra.launcher.{min(unknown)}", known)
-    del settings["_target_"]
-    logs, requeues = settings.pop("submitit_folder"), settings.pop("max_num_timeout", 3)
-    parameters = {k if k in common else f"{cluster}_{k}": v for k, v in settings.items() if v is not None}
-    launcher = Launcher(cluster, logs, requeues, parameters)
-    launcher.check()
-    return launcher
-
-
-def compose(texts: list[str], multirun: bool, config_dir: Path | None) -> SweepConfig:
+@contextlib.contextmanager
+def _composing(
+    texts: Sequence[str], config_dir: Path | None, classes: Mapping[str, str] | None = None
+) -> Iterator[Composer]:
     if config_dir and not config_dir.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder; check the path")
-    import_paths = [str(folder.absolute()) for folder in (config_dir, Path()) if folder]
-    make_importable(import_paths)
-    values = {"home": str(home()), "unique": uuid.uuid4().hex[:4]}
-    OmegaConf.register_new_resolver("noiseknob", values.__getitem__, replace=True)
-    search = [f"hydra.searchpath=[{QuotedString(f'file://{import_paths[0]}', Quote.single).with_quotes()}]"]
+    make_importable(import_paths(config_dir))
     try:
-        with hydra.initialize_config_dir(str(CONFIGS), job_name="noiseknob", version_base="1.3"):
-            return _request(_Composer(search if config_dir else []), texts, multirun, import_paths)
+        with own_hydra(classes or {}):
+            yield Composer(config_dir, texts)
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key!s} has no value; set it on the command line") from None
     except (OmegaConfBaseException, YAMLError) as error:
         raise UserError(f"the config cannot be read: {one_line(error)}") from None
 
 
-def _request(composer: _Composer, texts: list[str], multirun: bool, import_paths: list[str]) -> SweepConfig:
-    typed = overrides.read(composer.parser, texts)
-    config, own = composer({key: options[0] for key, options in typed.items()})
-    if unknown := [key for key in config if key not in _TOP_KEYS]:
-        raise unknown_key(str(unknown[0]), _TOP_KEYS)
-    experiment = _plain(config.experiment) if "experiment" in config else {}
-    if unknown := [key for key in experiment if key not in _EXPERIMENT_KEYS]:
-        raise unknown_key(f"experiment.{unknown[0]!s}", _EXPERIMENT_KEYS)
-    params = [f"{key}={value}" for key, value in _plain(own.sweeper.params or DictConfig({})).items()]
-    swept = [key for key, options in typed.items() if len(options) > 1]
-    if swept and not (multirun or experiment or params or "MULTIRUN" in str(own.mode)):
-        raise UserError(f"{swept[0]} has several values; add -m to sweep them")
+def _section(config: DictConfig, name: str, resolve: bool = True) -> Any:
+    if config.get(name) is None:
+        return {}
+    values = OmegaConf.to_container(config[name], resolve=resolve, throw_on_missing=resolve)
+    return settled(name, values, _SCHEMAS.get(name))
 
-    sweeps = [overrides.read(composer.parser, [*params, *sweep]) | typed for sweep in experiment.get("sweeps", [[]])]
-    points = []
-    for point in overrides.multiply(sweeps):
-        point_config, point_own = composer(point)
-        choices = {group: point_own.runtime.choices.get(group) for group in _CHOSEN}
-        groups = {group: _plain(point_config[group]) for group in GROUPS if group in point_config}
-        points.append(groups | {"choices": choices})
 
-    for key in ("run", "sweep"):  # Hydra's own names for the output folder.
-        if f"hydra.{key}.dir" in typed and "paths.out" not in typed:
-            config.paths.out = own[key].dir
-    paths = construct("paths", Paths, _plain(config.paths))
-    logger = construct("logger", Logger, _plain(config.logger))
-    keys = list(dict.fromkeys(key for sweep in sweeps for key in sweep))
-    return SweepConfig(points, keys, paths, logger, experiment, _launcher(own, paths.out), import_paths)
+class _Points:
+    """The overrides of each point: those typed, over those of the experiment and of `hydra.sweeper.params`."""
+
+    def __init__(self, composer: Composer, multirun: bool) -> None:
+        self.typed = overrides.read(composer.loader, composer.typed)
+        config = composer({key: options[0] for key, options in self.typed.items()})
+        self.experiment = _section(config, "experiment")
+        if unknown := [key for key in self.experiment if key not in _EXPERIMENT_KEYS]:
+            raise unknown_key(f"experiment.{unknown[0]!s}", _EXPERIMENT_KEYS)
+        params = list(_params(config))
+        sweeps = [overrides.read(composer.loader, [*params, *sweep]) | self.typed for sweep in self._sweeps()]
+        self.keys = list(dict.fromkeys(key for sweep in sweeps for key in sweep))
+        self.each: list[Overrides] = overrides.multiply(sweeps)
+
+        mode = config.hydra.mode
+        self.sweeping = multirun or mode == RunMode.MULTIRUN or (mode is None and bool(self.experiment or params))
+        if len(self.each) > 1 and not self.sweeping:
+            if mode == RunMode.RUN:
+                raise UserError("hydra.mode=RUN allows one point, and there are several; add -m to sweep them")
+            swept = next(key for key, options in self.typed.items() if len(options) > 1)
+            raise UserError(f"{swept} has several values; add -m to sweep them")
+        self.out_key = hydra_settings.out_key(composer(self.each[0]), self.typed, self.sweeping)
+
+    def _sweeps(self) -> list[list[str]]:
+        sweeps = self.experiment.get("sweeps", [[]])
+        lists = isinstance(sweeps, list) and sweeps and all(isinstance(sweep, list) for sweep in sweeps)
+        if not (lists and all(isinstance(text, str) for sweep in sweeps for text in sweep)):
+            raise UserError('experiment.sweeps must be lists of overrides, such as [["schedule.lam=1.0,1.3"]]')
+        return sweeps
+
+
+def _params(config: DictConfig) -> Iterator[str]:
+    params = OmegaConf.to_container(config.hydra.sweeper.params or DictConfig({}), resolve=True)
+    for key, value in hydra_settings.flat("", params):
+        yield f"{key[1:]}={value if isinstance(value, str) else grammar.written(value)}"
+
+
+def _shared(config: DictConfig, points: _Points) -> dict[str, Any]:
+    """The sections of which a sweep has one."""
+    paths = _section(config, "paths") | {"out": OmegaConf.select(config, points.out_key, throw_on_missing=True)}
+    return {"paths": paths, "logger": _section(config, "logger")}
+
+
+def _check_alike(sections: Sequence[Mapping[str, Any]]) -> None:
+    first, *others = (dict(hydra_settings.flat("", section)) for section in sections)
+    for other in others:
+        if differing := [key[1:] for key in first.keys() | other.keys() if first.get(key) != other.get(key)]:
+            raise UserError(f"{min(differing)} differs between the points, but a sweep has one; set it for all")
+
+
+def compose(
+    texts: Sequence[str], multirun: bool, config_dir: Path | None, classes: Mapping[str, str] | None = None
+) -> SweepConfig:
+    """`classes` adds choices: it maps `group/name` to a `_target_`."""
+    with _composing(texts, config_dir, classes) as composer:
+        points = _Points(composer, multirun)
+        configs, shared, compositions = [], [], {}
+        for config in map(composer, points.each):
+            choices = {group: config.hydra.runtime.choices.get(group) for group in CHOSEN}
+            configs.append({group: _section(config, group) for group in GROUPS} | {"choices": choices})
+            shared.append(_shared(config, points))
+            compositions[id(config)] = config
+        _check_alike(shared)
+        _check_alike([hydra_settings.as_set(config) for config in compositions.values()])
+
+        paths, logger = construct("paths", Paths, shared[0]["paths"]), construct("logger", Logger, shared[0]["logger"])
+        launcher = hydra_settings.launcher_of(composer(points.each[0]), paths.out)
+        return SweepConfig(configs, points.keys, paths, logger, points.experiment, launcher, import_paths(config_dir))
+
+
+def first_config(
+    texts: Sequence[str], multirun: bool, config_dir: Path | None, part: str, resolve: bool
+) -> dict[str, Any]:
+    """The first point's config, as `--cfg` prints it. `part` is `job`, `hydra` or `all`."""
+    with _composing(texts, config_dir) as composer:
+        points = _Points(composer, multirun)
+        config = composer(points.each[0])
+        shown = {"hydra": OmegaConf.to_container(config.hydra, resolve=False)} if part != "job" else {}
+        if resolve:
+            config.paths.out = _shared(config, points)["paths"]["out"]
+            shown = {name: _resolved_where_possible(config, name, value) for name, value in shown.items()}
+        return shown | {name: _section(config, name, resolve) for name in SECTIONS if part != "hydra"}
+
+
+def _resolved_where_possible(config: DictConfig, key: str, value: Any) -> Any:
+    """Some of Hydra's own settings refer to a running job, or to its help text."""
+    if isinstance(value, dict):
+        return {name: _resolved_where_possible(config, f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, str) and "${" in value:
+        return OmegaConf.select(config, key, throw_on_resolution_failure=False) or value
+    return value
+
+
+def print_info(topic: str, texts: Sequence[str], config_dir: Path | None) -> None:
+    """Hydra's own `--info`, for the first point."""
+    with _composing(texts, config_dir) as composer:
+        point = composer.completed(_Points(composer, multirun=True).each[0])
+        Hydra("noiseknob", composer.loader).show_info(topic, PRIMARY, list(point.values()))

@@ -1,55 +1,77 @@
 """Reads Hydra's override grammar, and multiplies sweeps out into points."""
 
-import contextlib
 import itertools
 import math
 import os
 from collections.abc import Iterable
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
+from noiseknob.config import grammar
+from noiseknob.config.groups import WITH_CHOICES
 from noiseknob.errors import UserError
+from noiseknob.plugins.build import as_text
 from noiseknob.sweeps.sweep import MAX_POINTS
 
 Choices = dict[str, list[str]]  # For each key, its overrides as text: several where it is swept.
 _ONE_PER_SWEEP = ("experiment", "logger", "paths", "hydra")
 
 
-def _parse(parser: Any, text: str) -> Any:
+def _parse(text: str) -> Override:
     key, equals, value = text.partition("=")
-    one_path = "," in value and os.path.exists(value)  # noqa: PTH110 (Path raises on long text)
-    if not one_path:
-        with contextlib.suppress(HydraException):
-            return parser.parse_overrides([text])[0]
+    one_path = not set(value).isdisjoint(",[({") and os.path.exists(value)  # noqa: PTH110 (Path raises on long text)
+    try:
+        if not one_path:
+            return grammar.parse(text)
+    except HydraException as error:
+        if isinstance(error.__cause__, UserError):
+            raise UserError(f"{text}: {error.__cause__}") from None
     # The grammar wants quotes around paths with brackets or non-ASCII letters, which the shell has already taken off.
     values = [value] if one_path else value.split(",")
-    quoted = ",".join(QuotedString(part, Quote.single).with_quotes() for part in values)
     try:
-        return parser.parse_overrides([key + equals + quoted * len(equals)])[0]
+        return grammar.parse(key + equals + ",".join(map(grammar.quoted, values)) * len(equals))
     except HydraException:
         raise UserError(f"cannot read the override {key}; write it as KEY=VALUE, or KEY=A,B,C with -m") from None
 
 
-def read(parser: Any, texts: Iterable[str]) -> Choices:
+def _values(override: Override) -> list[Any]:
+    key = override.key_or_group
+    if not override.is_sweep_override():
+        return [override._value]
+    if key.replace("/", ".").partition(".")[0] in _ONE_PER_SWEEP:
+        raise UserError(f"{key} cannot be swept; give it one value, in quotes if it holds a comma")
+    if not override.is_discrete_sweep():
+        raise UserError(f"{key} needs a list of values, such as A,B,C or range(A,B,STEP)")
+    return list(override.sweep_iterator())
+
+
+def _choice(group: str, value: Any) -> str:
+    """A choice is the name of a file, even if that reads as a number."""
+    if group == "experiment" and (value is None or isinstance(value, list)):  # Several of them are merged.
+        return grammar.written(value or [])
+    if value is None or isinstance(value, list | dict):
+        cure = "" if group.startswith(_ONE_PER_SWEEP) else f"; to run several, sweep them: -m {group}=A,B"
+        raise UserError(f"{group} takes the name of one choice{cure}")
+    return grammar.written(as_text(getattr(value, "text", value)))
+
+
+def read(loader: ConfigLoader, texts: Iterable[str]) -> Choices:
     choices: Choices = {}
     for text in texts:
         # Most Hydra projects spell it with a `+`.
-        override = _parse(parser, text[1:] if text.startswith("+experiment=") else text)
-        key, written = override.key_or_group, override.get_key_element()
-        if not override.is_sweep_override():
-            bare = override.value() is None and override.is_delete()
-            choices[key] = [written if bare else f"{written}={override.get_value_element_as_str()}"]
-        elif key.replace("/", ".").partition(".")[0] in _ONE_PER_SWEEP:
-            raise UserError(f"{key} cannot be swept; give it one value, in quotes if it holds a comma")
-        elif not override.is_discrete_sweep():
-            raise UserError(f"{key} needs a list of values, such as A,B,C or range(A,B,STEP)")
-        else:
-            values = itertools.islice(override.sweep_string_iterator(), MAX_POINTS + 1)
-            choices[key] = [f"{written}={value}" for value in values]
-        if not choices[key]:
+        override = _parse(text[1:] if text.startswith("+experiment=") else text)
+        override.config_loader = loader  # For glob().
+        key, left = override.key_or_group, override.get_key_element()
+        if override.is_delete() and override.value() is None:
+            choices[key] = [left]
+            continue
+        values = _values(override)
+        if not values:
             raise UserError(f"{text} holds no value; give at least one")
+        choices[key] = [f"{left}={_choice(key, v) if key in WITH_CHOICES else grammar.written(v)}" for v in values]
     return choices
 
 

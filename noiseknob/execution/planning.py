@@ -13,6 +13,7 @@ from noiseknob.files import digest
 from noiseknob.schedules.knobs import MODEL
 from noiseknob.schedules.tables import TABLES
 from noiseknob.sweeps.folder import freeze
+from noiseknob.sweeps.past import remember
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 
 if TYPE_CHECKING:
@@ -135,6 +136,7 @@ def execute(sweep: Sweep, launcher: "Launcher | None", runner: Runner) -> None:
     points = {spec.name: Point(spec.config, runner.components) for spec in sweep.points}
     with Preflight(list(points.values())) as preflight:
         freeze(sweep, lambda spec: points[spec.name].made_from())
+        remember(sweep.folder)
         if launcher:
             launcher.launch(sweep, runner)
         else:

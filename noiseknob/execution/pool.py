@@ -3,22 +3,24 @@
 import contextlib
 import multiprocessing
 import os
-import signal
+import sys
 import threading
 import traceback
 from collections.abc import Generator, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
+from noiseknob import children
 from noiseknob.errors import PointError, UserError, one_line
 from noiseknob.execution.batch import Batch, BatchResult
 from noiseknob.execution.components import Components
 from noiseknob.execution.placement import Placement
 from noiseknob.execution.worker import Worker
-
-# A terminal or SLURM sends these to every process. The parent alone answers them, and then ends its workers.
-_PARENTS_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
+from noiseknob.plugins import live
 
 
 def _serve(worker: Worker, pipe: Connection) -> None:
@@ -39,41 +41,47 @@ def _serve(worker: Worker, pipe: Connection) -> None:
         os._exit(1)
 
 
-def _work(device: str, threads: int, pipes: list[Connection]) -> None:
-    for number in _PARENTS_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def _work(device: str, threads: int, pipes: list[Connection], live_classes: bytes) -> None:
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which would leak when this process is killed.
+    live.unpack(live_classes)
     worker = Worker(device, threads)
     for pipe in pipes:
-        threading.Thread(target=_serve, args=(worker, pipe), daemon=True).start()
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()  # Also returns when the parent is killed outright.
-    os._exit(1)
+        threading.Thread(target=_serve, args=(worker, pipe)).start()
+    threading.Event().wait()
 
 
 class WorkerPool:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        alone = len(placement.devices) == placement.in_flight == 1
-        self._worker = Worker(placement.devices[0], placement.threads) if alone else None
+        self._worker: Worker | None = None  # The one in this process.
         self._pipes: dict[Any, tuple[int, BaseProcess]] = {}
+        self._command = ""
+        self._inherited: Any = None  # All that the worker processes took from this one when they started.
+        self._live_classes: bytes | None = b""
+
+    def _begin(self, command: str) -> None:
+        """Workers stay from one command to the next, unless they would then differ from new ones."""
+        self._command = command
+        inherited = Path.cwd(), list(sys.path), dict(os.environ), live.names() and command
+        if inherited != self._inherited:
+            self.close()
+        self._inherited = inherited
+        alone = len(self.placement.devices) == self.placement.in_flight == 1
+        self._live_classes = None if alone else live.packed()
+        if self._live_classes is not None:
+            self._worker = None
+        elif self._worker is None:
+            self._worker = Worker(self.placement.devices[0], self.placement.threads)
 
     def _start(self) -> None:
-        context, by_worker = multiprocessing.get_context("spawn"), []
-        # Children inherit the mask, which shields them until they can ignore the signals themselves.
-        mask = getattr(signal, "pthread_sigmask", lambda how, signals: ())
-        before = mask(getattr(signal, "SIG_BLOCK", 0), _PARENTS_SIGNALS)
-        try:
-            for number, device in enumerate(self.placement.devices):
-                ours, theirs = zip(*(context.Pipe() for _ in range(self.placement.in_flight)), strict=True)
-                process = context.Process(target=_work, args=(device, self.placement.threads, theirs))
-                process.start()
-                self._pipes.update(dict.fromkeys(ours, (number, process)))
-                by_worker.append(ours)
-                for pipe in theirs:
-                    pipe.close()
-        finally:
-            mask(getattr(signal, "SIG_SETMASK", 0), before)
+        by_worker = []
+        for number, device in enumerate(self.placement.devices):
+            ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(self.placement.in_flight)), strict=True)
+            process = children.start(_work, device, self.placement.threads, theirs, self._live_classes)
+            self._pipes.update(dict.fromkeys(ours, (number, process)))
+            by_worker.append(ours)
+            for pipe in theirs:
+                pipe.close()
         # Every worker's first pipe comes before any second one, so that a short job still uses every device.
         self._pipes = {pipe: self._pipes[pipe] for turn in zip(*by_worker, strict=True) for pipe in turn}
 
@@ -86,6 +94,8 @@ class WorkerPool:
 
     def run(self, batches: Iterable[Batch], components: Components) -> Generator[BatchResult, None, None]:
         """Results in any order. After a failure, batches in flight are finished and stored before it is raised."""
+        if components.id != self._command:
+            self._begin(components.id)
         if self._worker:
             self._worker.components = components
             yield from map(self._worker.run, batches)

@@ -2,11 +2,13 @@
 
 import difflib
 import inspect
+import os
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any, TypeVar, get_args
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
@@ -30,7 +32,7 @@ def target_of(group: str, spec: Spec) -> Callable[..., Any]:
         return pkgutil.resolve_name(spec[TARGET])
     except KeyError:
         raise UserError(f"{group} has no {TARGET}; name its class in its YAML file") from None
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UserError(
             f"{group}.{TARGET}={spec[TARGET]} cannot be imported ({one_line(error)}); put its file in the current "
             "folder or in --config-dir"
@@ -45,33 +47,65 @@ def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(target).parameters
 
 
+def annotations_of(target: Callable[..., Any]) -> dict[str, Any]:
+    return {name: parameter.annotation for name, parameter in _parameters(target).items()}
+
+
+def is_open_ended(target: Callable[..., Any]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters(target).values())
+
+
+def is_unspecific(annotation: Any) -> bool:
+    return annotation in (inspect.Parameter.empty, Any, object) or isinstance(annotation, str)
+
+
+def wants_text(annotation: Any) -> bool:
+    """Whether it asks for paths or strings alone: `Path | None` and `list[str]` do, and `int | str` does not."""
+    if parts := [part for part in get_args(annotation) if part not in (NoneType, ...)]:
+        return all(map(wants_text, parts))
+    return annotation in (str, Path, os.PathLike)
+
+
+def as_text(value: Any) -> Any:
+    """Numbers as they are typed, for Hydra reads a folder named 2017 as one."""
+    if isinstance(value, list):
+        return [as_text(item) for item in value]
+    if isinstance(value, dict):
+        return {as_text(key): as_text(item) for key, item in value.items()}
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
 @cache
 def _validator(annotation: Any) -> Callable[[Any], Any]:
-    if annotation is inspect.Parameter.empty or isinstance(annotation, str):
+    if is_unspecific(annotation):
         return lambda value: value
-    if annotation in (Path, Path | None):  # Hydra reads a folder named 2017 as a number.
-        return lambda value: TypeAdapter(annotation).validate_python(str(value) if type(value) is int else value)
     try:
-        return TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True)).validate_python
+        validate = TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True)).validate_python
     except PydanticUserError:  # A type that no config value could be checked against.
         return lambda value: value
+    return (lambda value: validate(as_text(value))) if wants_text(annotation) else validate
+
+
+def _absolute(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_absolute, value))
+    return value.expanduser().absolute() if isinstance(value, Path) else value
 
 
 def arguments(group: str, target: Callable[..., Any], spec: Spec, also: Iterable[str] = ()) -> dict[str, Any]:
     """The spec's values in the types that `target` asks for, with paths made absolute."""
     parameters = _parameters(target)
-    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     result = {}
     for key, value in spec.items():
         if key == TARGET:
             continue
-        if key not in parameters and not open_ended:
+        if key not in parameters and not is_open_ended(target):
             raise unknown_key(f"{group}.{key}", [*parameters, *also])
         try:
             value = _validator(parameters[key].annotation)(value) if key in parameters else value
         except ValidationError as error:
             raise UserError(f"{group}.{key}={value}: {error.errors()[0]['msg'].lower()}") from None
-        result[key] = value.expanduser().absolute() if isinstance(value, Path) else value
+        result[key] = _absolute(value)
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and parameter.kind < parameter.VAR_KEYWORD and key not in result:
             raise UserError(f"{group}.{key} has no value; set it")

@@ -10,6 +10,7 @@ from typing import Any
 
 from noiseknob.files import digest_path
 from noiseknob.plugins.build import TARGET, Spec, target_of
+from noiseknob.plugins.live import is_held
 from noiseknob.plugins.members import is_own
 from noiseknob.plugins.source import imported_files, note_imported
 from noiseknob.watch import Watch
@@ -37,9 +38,7 @@ def code_identity(spec: Spec) -> list[str]:
     target = target_of("", spec)
     kinds = getattr(target, "__mro__", [target])
     modules = [name for name in dict.fromkeys(kind.__module__ for kind in kinds) if not is_own(name)]
-    if (
-        "__main__" in modules
-    ):  # In a notebook or a script, what a class does also hangs on variables that no file shows.
+    if "__main__" in modules or is_held(target):  # What it does also hangs on variables that no file shows.
         return [target.__name__, uuid.uuid4().hex]
     unreleased = is_own(target.__module__) and "stored_as" not in vars(target)
     counted = [target.__module__, *modules] if unreleased else modules

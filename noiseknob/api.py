@@ -1,0 +1,125 @@
+"""`sweep`, `load` and `predict`, and what the commands share with them. See docs/python.md."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+from PIL import Image
+
+from noiseknob.config.command import without_secrets
+from noiseknob.config.compose import compose, import_paths
+from noiseknob.config.settings import Settings, overrides_of
+from noiseknob.errors import PointError, UserError
+from noiseknob.execution import session
+from noiseknob.execution.planning import SweepConfig, check_sweep, execute
+from noiseknob.execution.prediction import predictions, save_photo
+from noiseknob.execution.runner import Runner
+from noiseknob.plugins import live
+from noiseknob.reports.frame import frame_of
+from noiseknob.reports.gathering import Gathered, gather, salvage
+from noiseknob.sweeps.folder import claim
+from noiseknob.sweeps.results import results_of
+from noiseknob.sweeps.sweep import Sweep
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Folder = str | os.PathLike[str]
+
+
+class SweepError(PointError):
+    """Some points of a sweep failed. `table` has the rows of all, and the others' work is kept."""
+
+    table: "DataFrame"
+
+
+def sweep(settings: Settings = (), *, config_dir: Folder | None = None, report: bool = True) -> "DataFrame":
+    """Does what `noiseknob run -m` does, and returns results.csv. A list among the settings is swept.
+
+    `model`, `dataset` and `evaluator` also take a class. Without `report`, no report.html is drawn.
+    """
+    folder = _path(config_dir)
+    with session.call(import_paths(folder)) as runner:
+        texts, classes = overrides_of(settings, folder)
+        command = ["noiseknob", "run", "-m", *(["--config-dir", str(folder)] if folder else []), *texts]
+        request = replace(compose(texts, True, folder, classes), command=without_secrets(command))
+        if request.launcher and live.names():
+            raise UserError(f"hydra/launcher's jobs cannot import {live.names()[0]}; put it in a module of its own")
+        done, gathered = run_sweep(request, runner, lambda text: None, report)
+    if gathered.logger_error:
+        warnings.warn(f"W&B failed, and the results are safe on disk: {gathered.logger_error}", stacklevel=2)
+    table = load(done.folder)
+    table.attrs["findings"] = gathered.findings
+    if gathered.failures:
+        raise _failure(done, gathered, table)
+    return table
+
+
+def load(folder: Folder) -> "DataFrame":
+    """A sweep folder's results.csv. Nothing is written."""
+    return frame_of(Path(folder).expanduser().absolute())
+
+
+def predict(
+    photo: Folder | Image.Image | NDArray[Any],
+    settings: Settings = (),
+    *,
+    config_dir: Folder | None = None,
+    name: str | None = None,
+) -> NDArray[Any] | None:
+    """What a sweep on this photo predicts, such as an id map. None if the model blanks it.
+
+    The photo's `name` seeds its noise. It is that of its file, or `photo.png` if it has none.
+    """
+    folder = _path(config_dir)
+    with session.call(import_paths(folder)) as runner, tempfile.TemporaryDirectory(prefix="noiseknob-") as scratch:
+        texts, classes = overrides_of(settings, folder)
+        request = prediction_request(texts, True, folder, classes)
+        if len(request.points) > 1:
+            raise UserError("predict takes one value for each key; call it once for each, or use sweep")
+        own_name, file = save_photo(photo, Path(scratch))
+        (prediction,) = predictions(request, {name or own_name: file}, runner)
+    return prediction.output
+
+
+def unload() -> None:
+    """Frees the network and the workers that `sweep` and `predict` keep for the next call."""
+    session.end()
+
+
+def run_sweep(
+    request: SweepConfig, runner: Runner, say: Callable[[str], None], page: bool = True
+) -> tuple[Sweep, Gathered]:
+    """Checks, runs and gathers. `say` is given the tables as soon as they are known."""
+    checked = check_sweep(request, runner.components)
+    with claim(checked):
+        try:
+            execute(checked, request.launcher, runner)
+        except (KeyboardInterrupt, UserError):
+            salvage(checked)
+            raise
+        return checked, gather([checked], checked.folder, checked.logger, say, page=page)
+
+
+def prediction_request(
+    texts: Sequence[str], multirun: bool, config_dir: Path | None, classes: dict[str, str] | None = None
+) -> SweepConfig:
+    """A photo has no labels, so the evaluator only holds the thresholds."""
+    return compose(["evaluator=none", *texts], multirun, config_dir, classes)
+
+
+def _path(folder: Folder | None) -> Path | None:
+    return None if folder is None else Path(folder).expanduser()
+
+
+def _failure(done: Sweep, gathered: Gathered, table: "DataFrame") -> SweepError:
+    error = SweepError(f"{'; '.join(gathered.failures)}. Finished work is kept in {done.folder}")
+    error.table = table
+    if failed := next((result for result in results_of(done) if result.error()), None):
+        error.add_note((failed.folder / "error.txt").read_text("utf-8"))
+    return error

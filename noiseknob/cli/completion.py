@@ -1,0 +1,46 @@
+"""Tab completion. argcomplete knows the commands and options; overrides are completed here."""
+
+from argparse import Namespace
+from typing import Any, Literal, get_args, get_origin
+
+from noiseknob.config.groups import choices
+from noiseknob.errors import UserError
+
+
+def overrides(prefix: str, parsed_args: Namespace, **_: Any) -> list[str]:
+    from argcomplete.completers import FilesCompleter
+
+    groups, (key, equals, value) = choices(parsed_args.config_dir), prefix.partition("=")
+    if not equals:
+        photos = FilesCompleter()(prefix) if parsed_args.command == "predict" else []
+        return [*(f"{name}=" for name in (*groups, *_keys(parsed_args))), *photos]
+    last = value.rpartition(",")[2]
+    values = groups.get(key) or _keys(parsed_args).get(key) or FilesCompleter()(last)
+    return [prefix.removesuffix(last) + option for option in values]
+
+
+def _keys(arguments: Namespace) -> dict[str, list[str]]:
+    """Those that the choices so far have, each with its values if it takes only a few."""
+    from noiseknob.config.compose import first_config
+    from noiseknob.execution.placement import Runtime
+    from noiseknob.execution.planning import Logger
+    from noiseknob.plugins.build import annotations_of
+    from noiseknob.sampling.plan import Sampler
+    from noiseknob.schedules.knobs import Schedule
+
+    chosen = [word for word in arguments.overrides or () if "=" in word and "." not in word.partition("=")[0]]
+    try:
+        config = first_config(chosen, True, arguments.config_dir, "all", resolve=False)
+    except UserError:
+        return {}
+    config["hydra.launcher"] = config.pop("hydra")["launcher"]
+    keys: dict[str, list[str]] = {f"{s}.{key}": [] for s in config for key in config[s] if key != "_target_"}
+    for section, schema in (("schedule", Schedule), ("sampler", Sampler), ("runtime", Runtime), ("logger", Logger)):
+        keys |= {f"{section}.{key}": _values(annotation) for key, annotation in annotations_of(schema).items()}
+    return keys
+
+
+def _values(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(map(str, get_args(annotation)))
+    return ["true", "false"] if annotation is bool else [v for part in get_args(annotation) for v in _values(part)]

@@ -1,0 +1,103 @@
+"""`noiseknob predict`."""
+
+import itertools
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from noiseknob import api
+from noiseknob.datasets.listing import Listing, normal
+from noiseknob.errors import PointError, UserError, one_line
+from noiseknob.execution.prediction import Prediction, predictions
+from noiseknob.execution.runner import Runner
+from noiseknob.files import MARKER, digest_path, read_json, write, write_json
+from noiseknob.store.codec import pack, suffix
+
+
+def main(arguments: Namespace) -> int:
+    overrides = [word for word in arguments.overrides if _is_override(word)]
+    photos = [photo for word in arguments.overrides if not _is_override(word) for photo in _photos(Path(word))]
+    if not photos:
+        raise UserError("name a photo, as in: noiseknob predict photo.jpg schedule.lam=1.3")
+    request = api.prediction_request(overrides, arguments.multirun, arguments.config_dir)
+    try:
+        with Runner() as runner:
+            for some in _with_distinct_names(list(dict.fromkeys(photos))):
+                for prediction in predictions(request, some, runner):
+                    written = _save(prediction, request.paths.out)
+                    print(f"{some[prediction.name]}: {' and '.join(map(str, written)) or 'blanked by the model'}")
+    except PointError as error:
+        print(f"error: {one_line(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _is_override(word: str) -> bool:
+    return bool(re.match(r"[+~]*[\w./@]+=|~[\w.]+$", word)) and not Path(word[:255]).is_file()
+
+
+def _photos(path: Path) -> list[tuple[str, Path]]:
+    if not path.is_dir():
+        if not path.is_file():
+            raise UserError(f"{path} is neither a photo nor KEY=VALUE; check the path")
+        return [(normal(path.name), path)]
+    if not (photos := Listing(path).photos()):
+        raise UserError(f"{path} holds no JPEG, PNG or other photo; check the path")
+    return list(photos.items())
+
+
+def _with_distinct_names(photos: Sequence[tuple[str, Path]]) -> list[dict[str, Path]]:
+    """Photos of different folders may share a name, which the items of one data set cannot."""
+    sets: list[dict[str, Path]] = [{}]
+    for name, path in photos:
+        if name in sets[-1]:
+            sets.append({})
+        sets[-1][name] = path
+    return sets
+
+
+def _files(prediction: Prediction) -> Iterator[tuple[str, bytes]]:
+    """The endings of their names, and their content."""
+    point, output = prediction.point, prediction.output
+    if output is None:
+        return
+    photo = np.asarray(point.items.input(prediction.name, point.selection.haze))
+    if point.task.overlay and (overlay := point.task.overlay(photo, output)) is not None:
+        yield ".overlay.png", pack(overlay)
+    content, kind = pack(output), "ids" if point.model.gives == "segments" else _file_name(point.model.gives)
+    yield f".{kind}{suffix(content)}", content
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.=+ -]", "_", text).encode()[:200].decode(errors="ignore")
+
+
+def _save(prediction: Prediction, folder: Path) -> list[Path]:
+    """Under the first name that is free, or that holds just this already."""
+    settings = "".join(f".{key.removeprefix('schedule.')}={value}" for key, value in prediction.settings.items())
+    stem, files = _file_name(str(Path(prediction.name).with_suffix("")) + settings), dict(_files(prediction))
+    for number in itertools.count(1):
+        paths = {folder / f"{stem}{f'-{number}' * (number > 1)}{ending}": files[ending] for ending in files}
+        if all(_is_free(path, content) for path, content in paths.items()):
+            break
+    new = [path for path in paths if not path.exists()]
+    for path in new:
+        write(path, paths[path])
+    _mark(folder, new)
+    return list(paths)
+
+
+def _is_free(path: Path, content: bytes) -> bool:
+    return path.read_bytes() == content if path.is_file() else not (path.exists() or path.is_symlink())
+
+
+def _mark(folder: Path, paths: Sequence[Path]) -> None:
+    """So that `dataset=folder` does not take them for photos."""
+    marker = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
+    views = marker.get("views", {}) | {path.name: digest_path(path) for path in paths}
+    # To a later sweep in this folder they show other results than its own, so it keeps them in `replaced/`.
+    write_json(folder / MARKER, {"shown": ["predictions"]} | marker | {"views": views})
