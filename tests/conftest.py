@@ -108,7 +108,7 @@ def run(cli, tmp_path):
 @pytest.fixture
 def no_page(monkeypatch):
     """For tests that run many sweeps and read no report: drawing it would be most of their time."""
-    monkeypatch.setattr("noiseknob.cli.gathering._draw", lambda *arguments: None)
+    monkeypatch.setattr("noiseknob.reports.gathering._draw", lambda *arguments: None)
 
 
 def stored_keys(store, stage):
