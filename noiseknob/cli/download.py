@@ -5,9 +5,13 @@ from argparse import Namespace
 from noiseknob.datasets import downloads
 from noiseknob.errors import UserError
 from noiseknob.files import home
+from noiseknob.hub import HubFiles
 from noiseknob.models.ldmseg import model as ldmseg
 from noiseknob.models.ldmseg.checkpoint import check_checkpoint
+from noiseknob.models.pipelines.model import CIFAR, MARIGOLD
+from noiseknob.models.pipelines.source import PipelineFiles
 from noiseknob.models.sd import model as sd
+from noiseknob.tasks.generation.features import FEATURES
 from noiseknob.tasks.generation.judges.base import WEIGHTS
 
 _LICENCES = {
@@ -17,10 +21,20 @@ _LICENCES = {
     "cifar10": "none stated (Krizhevsky, University of Toronto)",
     "ldmseg": "CC BY-NC 4.0, non-commercial (LDMSeg); CreativeML OpenRAIL-M (its image encoder)",
     "sd15": "CreativeML OpenRAIL-M",
+    "diffusers": f"Apache-2.0 ({CIFAR}, the weights of model=cifar)",
+    "marigold": "RAIL++-M",
+    "features": f"see the model card at https://huggingface.co/{FEATURES.default}",
     "drawbench": "none stated (Saharia et al., Google Research)",
     "judge": f"see the model card at https://huggingface.co/{WEIGHTS.default}",
 }
-_HUB = {"ldmseg": ldmseg.BASE, "sd15": sd.BASE, "judge": WEIGHTS}
+_HUB: dict[str, HubFiles | PipelineFiles] = {
+    "ldmseg": ldmseg.BASE,
+    "sd15": sd.BASE,
+    "diffusers": PipelineFiles(CIFAR),
+    "marigold": PipelineFiles(MARIGOLD),
+    "judge": WEIGHTS,
+    "features": FEATURES,
+}
 
 
 def main(arguments: Namespace) -> int:

@@ -3,7 +3,7 @@
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -125,11 +125,13 @@ def read_ids(path: Path) -> IdMap:
 
 
 def read_id_colours(path: Path) -> Picture:
-    """`id_colours(read_ids(path))` as an array, which a PNG in COCO's own form is already."""
-    with opened(path) as image:
-        if image.format == "PNG" and image.tile[0].args == "RGB":
-            return _decode(path, image, 8)
-        return np.asarray(id_colours(label_ids(image, path)))
+    """`id_colours(read_ids(path))` as an array. A PNG in COCO's own form is that already, and Pillow is spared."""
+    with suppress(Exception):  # Whatever is wrong, `read_ids` names it.
+        content = path.read_bytes()
+        cols, rows, bits, colour_type = struct.unpack_from(">IIBB", content, 16)
+        if (bits, colour_type) == (8, 2) and rows * cols <= MAX_PIXELS:
+            return np.asarray(kornia_rs.io.decode_image_png_u8(content, (rows, cols), "rgb"))
+    return np.asarray(id_colours(read_ids(path)))
 
 
 def id_colours(ids: IdMap) -> Image.Image:

@@ -64,11 +64,12 @@ def label_files(photos: Mapping[str, Path], labels: Path, types: tuple[str, ...]
         if owners.setdefault(stem(name), name) != name:
             raise UserError(f"{photos[name]} and {owners[stem(name)]} would share one label file; rename one")
     listing = Listing(folder)
-    stems, files = {name.lower() for name in owners}, set(map(str.lower, listing.ending_in((ending.lower(),))))
-    files = {file for file in files if file.endswith(types)}
+    stems = {name.lower() for name in owners}
+    files = {name.lower(): name for name in listing.ending_in(types) if name.lower().endswith(ending.lower())}
     plain = [end for end in types if all(name + end in files for name in stems)]
     naming = ("", plain[0]) if len(plain) == 1 else _naming(stems, files, ending.lower(), folder)
     cut, ending = naming or ("", ending or types[0])
+    ending = next((name[-len(ending) :] for folded, name in files.items() if folded.endswith(ending)), ending)
     found = {name: listing.find(own[: len(own) - len(cut)] + ending) for own, name in owners.items()}
     example = min((name for name in photos if found[name].is_file()), default=None) if cut or stem(ending) else None
     return found, [f"Labels were paired by name, as {example} with {found[example].name}."] if example else []

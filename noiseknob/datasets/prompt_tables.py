@@ -93,7 +93,8 @@ def _tab_rows(path: Path, lines: list[str], header: _Header, notes: list[str]) -
             f"{path}, lines {line - cell.count(chr(10))} to {line}, are in quotes and could be one prompt or several; "
             "name the file .csv for one, or for several delete the header and name it .txt"
         )
-    if not long_cells and len(opened) < len(with_quotes):  # Its writer left quotes bare elsewhere.
+    fits = all(len(cells) <= len(header.names) for _, cells in literal)
+    if fits and not long_cells and len(opened) < len(with_quotes):  # Its writer left quotes bare elsewhere.
         return literal
     notes.append(f"In {path.name}, quotes around a whole cell were taken off, as a spreadsheet adds them.")
     return quoted

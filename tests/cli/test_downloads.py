@@ -115,8 +115,11 @@ def test_members_that_point_outside_are_refused(cli, hosted, tmp_path, monkeypat
 
 
 @pytest.mark.slow
-def test_hub_files_are_fetched_by_id(cli):
-    result = cli("download", "judge", "--id", "HuggingFaceTB/SmolVLM-256M-Instruct")
+@pytest.mark.parametrize(
+    "words", ["judge --id HuggingFaceTB/SmolVLM-256M-Instruct", "features --id facebook/dinov2-small", "diffusers"]
+)
+def test_hub_files_are_fetched_by_id(cli, words):
+    result = cli("download", *words.split())
     assert result.status == 0 and "snapshots" in result.out
 
 

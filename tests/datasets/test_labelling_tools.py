@@ -257,7 +257,7 @@ def test_label_names_may_differ_by_a_suffix(tmp_path, photo, label):
     data = folder(root)
     assert all(np.array_equal(data.truth(f"{n}{photo}.png").ids, scene(n)[1]) for n in range(12))
     (root / f"labels/1{label}.png").unlink()
-    with pytest.raises(UserError, match=f"labels/1{label.lower()}.png is missing"):
+    with pytest.raises(UserError, match=f"labels/1{label}.png is missing"):
         segment_counts(folder(root))
 
 

@@ -72,6 +72,7 @@ def read(tmp_path, name, content):
         ('"SALE"\tA\na van saying "go"\tB', {'"SALE"': "A", 'a van saying "go"': "B"}),
         ('"""SALE"" on a van"\tA\n"a fox, red"\tB', {'"SALE" on a van': "A", "a fox, red": "B"}),
         ('"a fox\nat night"\tA\na van\tB', {"a fox at night": "A", "a van": "B"}),
+        ('"a fox\tat night"\tA\na van\tB', {"a fox at night": "A", "a van": "B"}),
         ('"a fox, red"\tA\na van\tB', {"a fox, red": "A", "a van": "B"}),
     ],
 )

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from noiseknob.datasets.base import IdMap, Panoptic, Picture, Segment
 
 VOID = 0
 MAX_ID = 2**24 - 1  # As in COCO's PNGs.
+_IS_RED = np.tile([True, False, False], 2**15)  # For a strip of pixels that stays in the CPU's cache.
 
 
 class Overlaps(NamedTuple):
@@ -36,10 +36,16 @@ def overlaps(first: IdMap, second: IdMap) -> Overlaps:
     return _count_runs(one_ids, other_ids, np.diff(starts, append=len(a)))
 
 
-@cache
-def _pixel_starts(bits: int) -> NDArray[np.bool_]:
-    """For 2**bits bytes of RGB, which are red."""
-    return np.resize([True, False, False], 2**bits)
+def _run_starts(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """In two strips of RGB bytes, where a pixel begins that is the first, or differs from the last in either."""
+    differs = a[3:] != a[:-3]
+    differs |= b[3:] != b[:-3]
+    starts = np.empty(len(a) - 2, bool)
+    np.bitwise_or(differs[:-2], differs[1:-1], out=starts[3:])
+    starts[3:] |= differs[2:]
+    starts[0] = True
+    starts &= _IS_RED[: len(starts)]
+    return starts.nonzero()[0]
 
 
 def _ids_at(colours: NDArray[np.uint8], offsets: NDArray[np.intp]) -> NDArray[np.uint64]:
@@ -51,16 +57,10 @@ def _ids_at(colours: NDArray[np.uint8], offsets: NDArray[np.intp]) -> NDArray[np
 
 
 def colour_overlaps(first: Picture, second: Picture) -> Overlaps:
-    """`overlaps` of two maps in COCO's colours, in half the time that it takes to make ids of all pixels first."""
+    """`overlaps` of two maps in COCO's colours, without making an id of every pixel."""
     a, b = first.ravel(), second.ravel()
-    differs = a[3:] != a[:-3]
-    differs |= b[3:] != b[:-3]
-    changes = np.empty(len(a) - 2, bool)
-    np.bitwise_or(differs[:-2], differs[1:-1], out=changes[3:])
-    changes[3:] |= differs[2:]
-    changes &= _pixel_starts(len(a).bit_length())[: len(changes)]
-    changes[:: 3 * 0xFFFF] = True
-    offsets = np.flatnonzero(changes)
+    strips = (slice(start, start + len(_IS_RED)) for start in range(0, len(a), len(_IS_RED)))
+    offsets = np.concatenate([strip.start + _run_starts(a[strip], b[strip]) for strip in strips])
     return _count_runs(_ids_at(a, offsets), _ids_at(b, offsets), np.diff(offsets, append=len(a)) // 3)
 
 
