@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: sweep test test-slow lint bench
+.PHONY: sweep test test-slow test-oldest lint bench gpu-check
 
 sweep: .venv/.installed
 	$(BIN)/python run.py -m schedule.lam=0.8,0.9,1.0,1.1,1.2,1.3,1.4,1.5 $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/.installed-dev
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow $(ARGS)
 
+test-oldest: .venv/.installed-dev
+	$(BIN)/python -m scripts.oldest $(ARGS)
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -20,6 +23,9 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m scripts.bench $(ARGS)
+
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -m scripts.gpu_check $(ARGS)
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

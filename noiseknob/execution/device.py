@@ -32,8 +32,9 @@ class Device:
         self.cuda = self.torch.type == "cuda"
         self.name = torch.cuda.get_device_name(self.torch) if self.cuda else self.torch.type
         self.sampling, self.side = threading.RLock(), threading.RLock()
-        locks = (self.sampling, self.side) if self.cuda else ()
-        self._streams = {lock: torch.cuda.Stream(self.torch) for lock in locks}
+        # Side work goes first: it is short, and waits for its results several times for each item.
+        priorities = {self.sampling: 0, self.side: -1} if self.cuda else {}
+        self._streams = {lock: torch.cuda.Stream(self.torch, priority) for lock, priority in priorities.items()}
 
     def run(self, work: Callable[[], T], lock: threading.RLock, what: str) -> T:
         """`lock` is `sampling` or `side`. Raises NoMemory once the failed work's tensors are freed."""
@@ -51,15 +52,12 @@ class Device:
     def run_alone(self, work: Callable[[], T], lock: threading.RLock, what: str) -> T:
         """With all the memory that there is: nothing runs beside it, and nothing is cached."""
         with self.sampling, self.side:
-            self.free_memory()
+            gc.collect()
+            if self.cuda:
+                torch.cuda.empty_cache()
+            elif self.torch.type == "mps":
+                torch.mps.empty_cache()
             return self.run(work, lock, what)
-
-    def free_memory(self) -> None:
-        gc.collect()
-        if self.cuda:
-            torch.cuda.empty_cache()
-        elif self.torch.type == "mps":
-            torch.mps.empty_cache()
 
     def synchronize(self) -> None:
         if self.cuda:

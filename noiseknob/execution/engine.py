@@ -162,7 +162,6 @@ class Engine:
         self.limit = max(len(rows) // 2, 1)
         if len(rows) == 1:
             return self._device.run_alone(lambda: run(rows), self._device.sampling, "a single item")
-        self._device.free_memory()
         return None
 
     def _compiling_repays(self, remaining: int) -> bool:

@@ -1,10 +1,12 @@
 """What noiseknob is timed against, written from the published recipes. Each call is a process of its own.
 
-python -m scripts.bench.baselines FUNCTION JSON_ARGUMENTS
+python -m scripts.bench.baselines FUNCTION JSON_ARGUMENTS FILE_FOR_ITS_FIGURES
 """
 
 import json
+import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from torch import Tensor
 import noiseknob
 from noiseknob.datasets.base import IdMap, unlabelled
 from noiseknob.datasets.coco import coco
-from noiseknob.models.ldmseg.network import LATENT_SCALE, build_decoder, build_unet
+from noiseknob.models.ldmseg.network import LATENT_SCALE, build_decoder, build_unet, read_checkpoint
 from noiseknob.models.segmenter import square_pixels
 from noiseknob.tasks.segmentation.matching import overlaps
 from noiseknob.tasks.segmentation.official import official_counts
@@ -26,6 +28,26 @@ from noiseknob.tasks.segmentation.official import official_counts
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.float16 if DEVICE.type == "cuda" else torch.float32
 BATCH = 16
+Points = list[tuple[float, int]]  # Each one's `lam` and steps.
+
+
+class Clock:
+    """Times one point, and the steps of its sampling loop."""
+
+    def __init__(self) -> None:
+        self._rates: list[float] = []
+        self._began = self._last = time.perf_counter()
+
+    def step(self, images: int, counts: bool) -> None:
+        """After each step. A batch's first does not count, since its time includes the work before the loop."""
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        before, self._last = self._last, time.perf_counter()
+        if counts:
+            self._rates.append(images / (self._last - before))
+
+    def figures(self, items: int) -> dict[str, float]:
+        return {"each": (time.perf_counter() - self._began) / items, "rate": statistics.median(self._rates)}
 
 
 def stock_scheduler(lam: float, table: Any = None) -> Any:
@@ -40,7 +62,7 @@ class StockLDMSeg:
     """LDMSeg with nothing tuned: eager, default layout, diffusers' scheduler, all logits at once."""
 
     def __init__(self, checkpoint: str, base: str, dtype: torch.dtype, side: int = 512) -> None:
-        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        state = read_checkpoint(Path(checkpoint))
         labels = {k.removeprefix("decoder."): v for k, v in state["vae_semseg"].items() if k.startswith("decoder.")}
         with torch.device("meta"):
             self.unet = build_unet(json.loads(Path(base, "unet/config.json").read_text()))
@@ -54,15 +76,17 @@ class StockLDMSeg:
         self.dtype, self.side = dtype, side
 
     @torch.no_grad()
-    def sample(self, pictures: list[Any], scheduler: Any, steps: int) -> Tensor:
+    def sample(self, pictures: list[Any], scheduler: Any, steps: int, clock: Clock | None = None) -> Tensor:
         pixels = torch.cat([square_pixels(picture, self.side, DEVICE) for picture in pictures])
         condition = (self.vae.encode(pixels.to(self.vae_dtype)).latent_dist.mean * LATENT_SCALE).to(self.dtype)
         noise = torch.randn(condition[:1].shape, generator=torch.Generator().manual_seed(42))
         x, x0 = noise.to(condition).expand_as(condition), torch.zeros_like(condition)
         scheduler.set_timesteps(steps)
-        for t in scheduler.timesteps:
+        for number, t in enumerate(scheduler.timesteps):
             step = scheduler.step(self.unet(torch.cat([x, condition, x0], 1), t.to(DEVICE), None).sample, t, x)
             x, x0 = step.prev_sample, step.pred_original_sample
+            if clock:
+                clock.step(len(x), counts=number > 0 or steps == 1)
         return x0
 
     @torch.no_grad()
@@ -80,32 +104,41 @@ class StockLDMSeg:
         return ids.byte().cpu().numpy()
 
 
-def ldmseg(checkpoint: str, base: str, root: str, lams: list[float], steps: int, official: bool) -> None:
+def ldmseg(checkpoint: str, base: str, side: int, root: str, points: Points, official: bool) -> dict[str, float]:
     """(a) if `official`: float32, with logits post-processed on the host. Otherwise (b): half, on the device."""
-    model, data = StockLDMSeg(checkpoint, base, torch.float32 if official else HALF), coco(Path(root))
-    for lam in lams:
+    model, data = StockLDMSeg(checkpoint, base, torch.float32 if official else HALF, side), coco(Path(root))
+    for lam, steps in points:
+        clock = Clock()
         for start in range(0, len(data.ids()), BATCH):
             ids = data.ids()[start : start + BATCH]
             pictures = [data.input(id_) for id_ in ids]
             for id_, picture, latents in zip(
-                ids, pictures, model.sample(pictures, stock_scheduler(lam), steps), strict=True
+                ids, pictures, model.sample(pictures, stock_scheduler(lam), steps, clock), strict=True
             ):
                 truth, predicted = data.truth(id_), model.id_map(latents, picture.shape[:2], on_host=official)
                 official_counts(truth, unlabelled(predicted), overlaps(truth.ids, predicted).first)
+    return clock.figures(len(data.ids()))
 
 
-def stable_diffusion(base: str, prompts: list[str], lams: list[float], steps: int, out: str) -> None:
+def stable_diffusion(base: str, prompts: list[str], points: Points, out: str) -> dict[str, float]:
     """(c): the stock pipeline, a prompt at a time."""
     from diffusers import StableDiffusionPipeline
 
     pipe = StableDiffusionPipeline.from_pretrained(base, torch_dtype=HALF).to(DEVICE)
     pipe.set_progress_bar_config(disable=True)
-    for lam in lams:
-        pipe.scheduler = stock_scheduler(lam)
+
+    def on_step(pipe: Any, number: int, t: Any, tensors: Any) -> Any:
+        clock.step(1, counts=number > 0 or steps == 1)
+        return tensors
+
+    for lam, steps in points:
+        pipe.scheduler, clock = stock_scheduler(lam), Clock()
         for number, prompt in enumerate(prompts):
-            picture: Image.Image = pipe(prompt, num_inference_steps=steps).images[0]
+            picture: Image.Image = pipe(prompt, num_inference_steps=steps, callback_on_step_end=on_step).images[0]
             picture.save(Path(out, f"{lam}-{number}.png"))
+    return clock.figures(len(prompts))
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](**json.loads(sys.argv[2]))
+    function, given, file = sys.argv[1:]
+    Path(file).write_text(json.dumps(globals()[function](**json.loads(given))))

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 
@@ -10,11 +9,9 @@ import numpy as np
 from PIL import Image
 
 from noiseknob.datasets.ade20k import ChallengeLabels
-from noiseknob.datasets.base import unlabelled
 from noiseknob.datasets.haze import add_haze
 from noiseknob.reports.compare import Comparison
 from noiseknob.sweeps.sweep import Sweep
-from noiseknob.tasks.segmentation.matching import match, overlaps
 from scripts.bench import fixtures
 from scripts.bench.timing import LAMS, NOISEKNOB, Bench, median_ms, sweep
 
@@ -40,18 +37,6 @@ def memory(bench: Bench) -> Iterator[str]:
     for scenes in (500, 5000):
         bench.noiseknob(*sweep(LAMS), f"dataset.limit={scenes}", "sampler.steps=1", "runtime.workers=1")
         yield f"peak memory for 8 points of {scenes} scenes: {bench.peak_mb:.0f} MB"
-
-
-def pq(bench: Bench) -> Iterator[str]:
-    truth, prediction = unlabelled(fixtures.segmentation(0)), unlabelled(fixtures.segmentation(0, 1))
-    pair = median_ms(lambda: match(truth, prediction, overlaps(truth.ids, prediction.ids)), 300)
-    yield f"a pair in memory: {pair:.2f} ms (target: 0.5 ms)"
-    count = bench.images or 5000
-    files = [fixtures.panoptic_set(bench.work / f"pq{count}/{jitter}.json", count, jitter) for jitter in (0, 1)]
-    ours = bench.seconds(*NOISEKNOB, "pq", *files)
-    script = "import sys; from panopticapi.evaluation import pq_compute; pq_compute(*sys.argv[1:])"
-    theirs = bench.seconds(sys.executable, "-c", script, *files)
-    yield f"{count} pairs: {ours:.1f} s; (d) panopticapi: {theirs:.1f} s, so {theirs / ours:.2f}× (target: 2×)"
 
 
 def data(bench: Bench) -> Iterator[str]:

@@ -1,8 +1,7 @@
-"""Inputs for the benchmarks: full-size networks with random weights, and COCO-size photos with labels."""
+"""Inputs for the benchmarks: COCO-size photos with labels."""
 
 import json
 import os
-import string
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,9 @@ from PIL import Image
 
 from noiseknob.datasets.base import IdMap, Picture, present
 from noiseknob.datasets.images import id_colours
-from noiseknob.files import write_json
 
 ROWS, COLS = 480, 640
 DISTINCT = 100  # Larger sets link to these files, which costs a reader the same.
-UNET = {"block_out_channels": [320, 640, 1280, 1280], "cross_attention_dim": 768, "sample_size": 64}
-VAE = {
-    "block_out_channels": [128, 256, 512, 512],
-    "down_block_types": ["DownEncoderBlock2D"] * 4,
-    "up_block_types": ["UpDecoderBlock2D"] * 4,
-    "layers_per_block": 2,
-    "sample_size": 512,
-}
 
 
 def segmentation(number: int, jitter: int = 0) -> IdMap:
@@ -82,44 +72,3 @@ def coco(root: Path, count: int, distinct: int = DISTINCT) -> Path:
     photos(root / "val2017", count, distinct)
     panoptic_set(root / "annotations/panoptic_val2017.json", count)
     return root
-
-
-def ldmseg(folder: Path, narrow: bool = False) -> tuple[Path, Path]:
-    """A checkpoint and its base folder."""
-    checkpoint = folder / "ldmseg.pt"
-    if not checkpoint.exists():
-        import torch
-        from diffusers import AutoencoderKL
-
-        from noiseknob.models.ldmseg.network import build_decoder, build_unet
-
-        torch.manual_seed(0)
-        small = {"block_out_channels": [32, 32, 64, 64]} if narrow else {}
-        write_json(folder / "unet/config.json", UNET | small)
-        AutoencoderKL(**VAE | small).save_pretrained(folder / "vae")
-        decoder = build_decoder().state_dict(prefix="decoder.")
-        decoder["decoder.10.weight"] *= 30  # Confident enough that post-processing has segments to work on.
-        decoder["decoder.10.bias"] -= 25
-        torch.save({"unet": build_unet(UNET | small).state_dict(), "vae_semseg": decoder}, checkpoint)
-    return checkpoint, folder
-
-
-def stable_diffusion(folder: Path) -> Path:
-    if not (folder / "model_index.json").exists():
-        import torch
-        from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
-        from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
-
-        torch.manual_seed(0)
-        words = ["<|startoftext|>", "<|endoftext|>", *(c + end for c in string.ascii_lowercase for end in ("", "</w>"))]
-        StableDiffusionPipeline(
-            vae=AutoencoderKL(**VAE),
-            text_encoder=CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12)),
-            tokenizer=CLIPTokenizer(vocab={word: n for n, word in enumerate(words)}, merges=[], model_max_length=77),
-            unet=UNet2DConditionModel(**UNET),
-            scheduler=DDIMScheduler(1000, 0.00085, 0.012, "scaled_linear", clip_sample=False, steps_offset=1),
-            safety_checker=None,
-            feature_extractor=None,
-            requires_safety_checker=False,
-        ).save_pretrained(folder)
-    return folder

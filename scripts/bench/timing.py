@@ -10,8 +10,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
+from noiseknob.files import home
+
+WORK = home() / "bench"
 LAMS = [0.8, 0.9, 1.0, 1.1, 1.2, 1.3, 1.4, 1.5]
 NOISEKNOB = [sys.executable, "-m", "noiseknob"]
 
@@ -30,11 +33,32 @@ def median_ms(function: Callable[[], object], repeats: int = 30) -> float:
 
 
 @dataclass
+class Row:
+    """A benchmark yields lines of text, or these for a table of docs/performance.md."""
+
+    work: str
+    target: str
+    measured: str
+
+    HEADER: ClassVar = "| `--only` | Work | Target | Measured |\n|---|---|---|---|"
+
+    def markdown(self, benchmark: str) -> str:
+        return f"| `{benchmark}` | {self.work} | {self.target} | {self.measured.replace('|', '/')} |"
+
+
+class Baseline(NamedTuple):
+    seconds: float  # Of its whole process.
+    each: float  # Seconds for an item of its last point.
+    rate: float  # Image-steps a second, in its sampling loop.
+
+
+@dataclass
 class Bench:
     work: Path  # Generated inputs are kept here between runs.
     scratch: Path
     images: int | None
     steps: int | None
+    small: bool = False  # Whether tiny networks stand in for the full-size ones.
     peak_mb: float = 0.0  # Of the last command's largest process.
 
     def folder(self) -> Path:
@@ -57,7 +81,8 @@ class Bench:
             *NOISEKNOB, *arguments, f"paths.cache={store or self.folder()}", f"paths.out={out or self.folder()}"
         )
 
-    def baseline(self, function: str, **arguments: Any) -> float:
-        return self.seconds(
-            sys.executable, "-m", "scripts.bench.baselines", function, json.dumps(arguments, default=str)
-        )
+    def baseline(self, function: str, **arguments: Any) -> Baseline:
+        """Runs a function of baselines.py."""
+        figures, given = self.folder() / "figures.json", json.dumps(arguments, default=str)
+        seconds = self.seconds(sys.executable, "-m", "scripts.bench.baselines", function, given, figures)
+        return Baseline(seconds, **json.loads(figures.read_text()))

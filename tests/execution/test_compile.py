@@ -1,42 +1,42 @@
-"""The compiled path that CUDA takes, on a CPU."""
+"""Commands on a machine where torch.compile cannot work, as on many compute nodes. test_gpu.py has it working."""
 
-import numpy as np
+import json
+import os
+import subprocess
+
 import pytest
-import torch
-from torch._dynamo.utils import counters
+from conftest import COMMAND, QUICK, Run
 
-from noiseknob.execution.engine import Engine
-from noiseknob.models.base import Model
-from noiseknob.models.ldmseg.model import LDMSeg
-from noiseknob.models.sd.model import StableDiffusion
-from noiseknob.models.unet import tune_layout
-from noiseknob.sampling.plan import Sampler
-from noiseknob.schedules.knobs import Schedule
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_page")]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["ldmseg", "sd15"])
-def test_compiled_sampling_is_equal_and_compiles_once(name, reference, sd):
-    folder = reference / "ldmseg/tiny"
-    model = (
-        LDMSeg(folder / "ldmseg.pt", str(folder), 64)
-        if name == "ldmseg"
-        else StableDiffusion(sd[1].partition("=")[2], image_size=16)
-    )
-    engine, rng = Engine(Model(model), "cpu", "float32", 2), np.random.default_rng(0)
-    sources = list("abcde") if name == "sd15" else rng.integers(256, size=(5, 40, 50, 3), dtype=np.uint8)
-    conditions = [engine.encode(source) for source in sources]
+@pytest.fixture
+def without_a_compiler(tmp_path):
+    def call(*overrides):
+        variables = os.environ | {"CXX": str(tmp_path / "no-g++"), "TMPDIR": str(tmp_path)}
+        variables.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        command = [*COMMAND, "run", *QUICK, "runtime.threads=1", "runtime.compile=true", "paths.out=out", *overrides]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+        return Run(0, done.stdout, done.stderr, tmp_path / "out")
 
-    def sweep(compile_):
-        points = [(Schedule(), Sampler(4)), (Schedule(lam=1.3), Sampler(5, eta=0.5))]
-        return np.concatenate(
-            [x for point in points for x, _ in engine.sample(range(5), conditions, *point, 2, compile_)]
-        )
+    return call
 
-    eager = sweep(False)
-    tune_layout(engine.loaded.unet)
-    torch.compiler.reset()
-    counters.clear()
-    compiled = sweep(True)
-    assert np.abs(compiled - eager).max() <= 1e-4 * np.abs(eager).max()
-    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+
+def test_a_failed_compile_is_said_once_and_the_sweep_goes_on(without_a_compiler, run, tmp_path):
+    settings = ["-m", "schedule.lam=1,1.2"]
+    result = without_a_compiler(*settings, "runtime.workers=2")
+    assert result.err.count("torch.compile failed") == 1 and "No working C++ compiler" in result.err
+    assert result.counts == run(*settings, "paths.cache=own").counts
+    assert list(tmp_path.glob(f"torchinductor_*/{os.uname().nodename}"))
+
+
+@pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
+def test_verify_tries_to_compile_though_all_is_stored(without_a_compiler, run, launcher):
+    settings = ["experiment=verify", "model=mini", "dataset=scenes", '++experiment.sweeps=[["schedule.lam=1"]]']
+    settings.append(f"hydra/launcher={launcher}")
+    assert "torch.compile" not in run(*settings).out
+    result = without_a_compiler(*settings)
+    assert result.work("sampled") == 0 and result.err.count("torch.compile failed") == 1
+    assert "No working C++ compiler" in json.loads((result.point() / "point.json").read_text())["compile"]
+    assert any(line.startswith("Check: torch.compile") for line in result.out.splitlines())

@@ -1,12 +1,16 @@
 import json
 import shutil
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKL
 from PIL import Image
 from safetensors.torch import load_file
+from tiny_ldmseg import SIDE, plain_unet, save_ldmseg
 
 from noiseknob.datasets.images import read_ids, read_photo
 from noiseknob.execution.engine import Engine
@@ -33,8 +37,19 @@ def folder(reference):
     return reference / "ldmseg/tiny"
 
 
-def engine_of(folder, precision="float32"):
-    return Engine(Model(LDMSeg(folder / "ldmseg.pt", str(folder), 128)), "cpu", precision, 1)
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A checkpoint that needs no reference data."""
+    folder = tmp_path_factory.mktemp("ldmseg")
+    return SimpleNamespace(folder=folder, overrides=save_ldmseg(folder))
+
+
+def a_photo():
+    return np.asarray(Image.effect_mandelbrot((120, 90), (-2, -1, 1, 1), 50).convert("RGB")) * np.uint8([1, 3, 7])
+
+
+def engine_of(folder, side=128):
+    return Engine(Model(LDMSeg(folder / "ldmseg.pt", str(folder), side)), "cpu", "float32", 1)
 
 
 def sampled(engine, conditions, schedule, steps=50):
@@ -53,6 +68,82 @@ def test_latents_are_the_official_ones(reference, folder):
     for name, schedule in RUNS.items():
         official = expected[f"final_latents/{name}"].numpy()
         assert np.abs(sampled(engine, conditions, schedule) - official).max() <= 1e-4 * np.abs(official).max(), name
+
+
+def plain_latents(folder, photo, lam, steps):
+    """LDMSeg's published recipe, written out."""
+    unet, state = plain_unet(), torch.load(folder / "ldmseg.pt")["unet"]
+    unet.load_state_dict({key: value for key, value in state.items() if "new_conv" not in key})
+    pixels = torch.tensor(np.array(Image.fromarray(photo).resize((SIDE, SIDE), Image.Resampling.BICUBIC)))
+    vae = AutoencoderKL.from_pretrained(folder / "vae")
+    image = vae.encode(pixels.permute(2, 0, 1)[None] / 127.5 - 1).latent_dist.mean * 0.18215
+    levels = (1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2).cumprod(0) ** lam
+    x, x0 = torch.randn(image.shape, generator=torch.Generator().manual_seed(42)), torch.zeros_like(image)
+    stride = 1000 // steps
+    for t in range(999, 0, -stride):
+        noise = unet(torch.cat([x, image, x0], 1), t, None).sample
+        x0 = (x - (1 - levels[t]).sqrt() * noise) / levels[t].sqrt()
+        x = levels[t - stride].sqrt() * x0 + (1 - levels[t - stride]).sqrt() * noise
+    return x0
+
+
+def plain_ids(folder, latents, size, count_th):
+    state = torch.load(folder / "ldmseg.pt")["vae_semseg"]
+
+    def of(layer):
+        return state[f"decoder.{layer}.weight"], state[f"decoder.{layer}.bias"]
+
+    x = F.conv2d(latents / 0.18215, *of(0), padding=1)
+    for layer in (2, 5):
+        x = F.conv_transpose2d(x, *of(layer), stride=2).permute(0, 2, 3, 1)
+        x = F.silu(F.layer_norm(x, x.shape[-1:], *of(layer + 1), eps=1e-6)).permute(0, 3, 1, 2)
+    logits = F.conv2d(F.silu(F.group_norm(x, 32, *of(8))), *of(10), padding=1)
+    logits = F.interpolate(F.interpolate(logits, scale_factor=2, mode="bilinear"), size, mode="bilinear")[0]
+    confidence, labels = logits.softmax(0).max(0)
+    ids = np.zeros(size, int)
+    for label in range(1, len(logits)):
+        mask, claimed = (labels == label) & (confidence >= 0.5), (logits[label].sigmoid() >= 0.5).sum()
+        if mask.sum() >= count_th and (claimed == 0 or mask.sum() / claimed >= 0.5):
+            ids[mask] = label + 1
+    return ids
+
+
+@pytest.mark.parametrize(("lam", "gpu_layout"), [(1.0, False), (1.3, False), (1.3, True)])
+@torch.no_grad()
+def test_sampling_follows_the_published_recipe(made, lam, gpu_layout):
+    engine, photo = engine_of(made.folder, side=SIDE), a_photo()
+    if gpu_layout:
+        tune_layout(engine.loaded.unet)
+    latents = sampled(engine, [engine.encode(photo)["condition"]] * 2, Schedule(lam=lam), 10)
+    expected = plain_latents(made.folder, photo, lam, 10).numpy()
+    assert np.abs(latents - expected).max() <= 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("count_th", [16, 512])
+@torch.no_grad()
+def test_id_maps_follow_the_published_recipe(run, made, tmp_path, count_th):
+    (tmp_path / "photos").mkdir()
+    Image.fromarray(a_photo()).save(tmp_path / "photos/a.png")
+    settings = ["dataset=folder", "dataset.root=photos", "evaluator=none", f"evaluator.count_th={count_th}"]
+    result = run(*made.overrides, *settings, "sampler.noise=shared", "schedule.lam=1.3")
+    with zipfile.ZipFile(result.point() / "predictions.zip") as archive:
+        ids = np.asarray(Image.open(archive.open("000000.png")))
+    expected = plain_ids(made.folder, plain_latents(made.folder, a_photo(), 1.3, 4), (90, 120), count_th)
+    assert len(np.unique(expected)) > 2 and (ids != expected).sum() <= 5
+
+
+@pytest.mark.parametrize("module", [b"numpy.core.multiarray", b"numpy._core.multiarray"])
+def test_the_trainers_best_model_opens(run, made, tmp_path, module):
+    """It also holds its PQ, which NumPy 1 and 2 pickle under different names."""
+    torch.save(torch.load(made.folder / "ldmseg.pt") | {"PQ": np.float64(51.7)}, tmp_path / "saved.pt")
+    with zipfile.ZipFile(tmp_path / "saved.pt") as saved, zipfile.ZipFile(tmp_path / "best_model.pt", "w") as best:
+        assert b"numpy._core.multiarray" in saved.read("saved/data.pkl")
+        for name in saved.namelist():
+            best.writestr(name, saved.read(name).replace(b"numpy._core.multiarray", module))
+    allowed = set(torch.serialization.get_safe_globals())
+    settings = [*made.overrides, "dataset.limit=2", "evaluator.count_th=16"]
+    assert run(*settings, "model.checkpoint=best_model.pt").scores() == run(*settings).scores()
+    assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 def test_the_gpu_layout_computes_the_same(folder):
@@ -145,22 +236,22 @@ class Bomb:
         (lambda path, good: torch.save({"unet": Bomb(), "vae_semseg": {}}, path), "not an LDMSeg"),
     ],
 )
-def test_a_bad_checkpoint_gets_one_line(run, tiny, folder, tmp_path, damage, cause):
-    damage(tmp_path / "ldmseg.pt", folder / "ldmseg.pt")
-    run(*tiny, "model.checkpoint=ldmseg.pt", ok=False).refused(
+def test_a_bad_checkpoint_gets_one_line(run, made, tmp_path, damage, cause):
+    damage(tmp_path / "ldmseg.pt", made.folder / "ldmseg.pt")
+    run(*made.overrides, "model.checkpoint=ldmseg.pt", ok=False).refused(
         tmp_path / "ldmseg.pt", cause, "noiseknob download ldmseg"
     )
     assert not (tmp_path / "exploded").exists()
 
 
-def test_changed_weights_or_size_are_never_served_from_the_store(run, tiny, folder, tmp_path):
-    shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
-    settings = [*tiny, "dataset.limit=1", "sampler.steps=1", "evaluator=none"]
+def test_changed_weights_or_size_are_never_served_from_the_store(run, made, tmp_path):
+    shutil.copytree(made.folder, tmp_path / "copy")
+    settings = [*made.overrides, "dataset.limit=1", "sampler.steps=1", "evaluator=none"]
     moved = [*settings, "model.checkpoint=copy/ldmseg.pt", "model.base=copy"]
     assert run(*settings).work("sampled") == 1
     assert run(*moved).work("sampled") == 0
-    assert run(*moved, "model.image_size=64").work("encoded") == 1
-    state = torch.load(folder / "ldmseg.pt")
+    assert run(*moved, "model.image_size=32").work("encoded") == 1
+    state = torch.load(made.folder / "ldmseg.pt")
     state["unet"]["conv_out.bias"] += 1
     torch.save(state, tmp_path / "copy/ldmseg.pt")
     changed = run(*moved)
@@ -170,9 +261,9 @@ def test_changed_weights_or_size_are_never_served_from_the_store(run, tiny, fold
     assert run(*moved).work("encoded") == 1
 
 
-def test_a_large_photo_is_segmented_at_its_own_size(run, tiny, tmp_path):
+def test_a_large_photo_is_segmented_at_its_own_size(run, made, tmp_path):
     (tmp_path / "photos").mkdir()
     Image.effect_mandelbrot((1500, 1100), (-2, -1, 1, 1), 50).save(tmp_path / "photos/a.jpg")
-    result = run(*tiny, "dataset=folder", "dataset.root=photos", "evaluator=none", "sampler.steps=1")
+    result = run(*made.overrides, "dataset=folder", "dataset.root=photos", "evaluator=none", "sampler.steps=1")
     with zipfile.ZipFile(result.point() / "predictions.zip") as archive:
         assert Image.open(archive.open("000000.png")).size == (1500, 1100)

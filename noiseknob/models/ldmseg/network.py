@@ -20,6 +20,8 @@ from noiseknob.models.segmenter import Masks, square_pixels
 from noiseknob.models.unet import prepare_unet
 
 LATENT_SCALE = 0.18215  # Of both the image latents and the label latents.
+# The trainer's best_model.pt also holds its PQ, as a NumPy scalar. NumPy 1 and 2 pickle that under these names.
+_NUMPY_SCALAR = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype")
 
 
 def build_unet(config: Mapping[str, Any]) -> Any:
@@ -53,11 +55,26 @@ def build_decoder(first: int = 256, second: int = 256, third: int = 256, labels:
     )
 
 
+class _Unread:
+    """Takes the place of a pickled object that inference does not need, so that none of its code runs."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
+    with torch.serialization.safe_globals([(_Unread, name) for name in _NUMPY_SCALAR]):
+        return torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
+
+
 def _open(checkpoint: Path, unet_config: Path) -> tuple[Any, nn.Sequential]:
     """The networks' weights are the file's own mapped pages: nothing is initialised or copied."""
     config = read_json(unet_config)
     try:
-        state = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
+        state = read_checkpoint(checkpoint)
         weights = {key: value for key, value in state["unet"].items() if not key.startswith("new_conv.")}
         labels = {k.removeprefix("decoder."): v for k, v in state["vae_semseg"].items() if k.startswith("decoder.")}
         with torch.device("meta"):

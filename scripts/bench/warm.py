@@ -1,0 +1,113 @@
+"""The rows of the GPU table: what a long sweep pays for each item, once its network is loaded and warm.
+
+Each command begins with a point of one step, which loads, encodes, tunes and compiles, and is not counted.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from noiseknob.errors import NotFinite
+from noiseknob.execution.engine import Engine
+from noiseknob.execution.placement import COMPILES, Runtime
+from noiseknob.models.base import Model
+from noiseknob.models.ldmseg.model import LDMSeg
+from noiseknob.sampling.plan import Sampler
+from noiseknob.schedules.knobs import Schedule
+from noiseknob.schedules.tables import TABLES
+from noiseknob.sweeps.results import Result
+from scripts.bench import fixtures, weights
+from scripts.bench.baselines import BATCH, StockLDMSeg, stock_scheduler
+from scripts.bench.jobs import DEVICE, GPU, STOCK_DTYPE, ldmseg_job, rate_of, run_points, sd15_job
+from scripts.bench.timing import Baseline, Bench, Row
+
+TABLE_1_STEPS = 8 * 5000 * 50
+
+
+def _point(lam: float, steps: int, compiled: bool, ensemble: int = 1) -> dict[str, Any]:
+    return {"schedule.lam": lam, "sampler.steps": steps, "runtime.compile": compiled, "sampler.ensemble": ensemble}
+
+
+def _each(result: Result) -> float:
+    """Seconds for an item: sampled, decoded, scored, stored and written."""
+    return result.facts["seconds"] / result.point.items
+
+
+def _against(result: Result, baseline: Baseline, name: str) -> str:
+    return (
+        f"{_each(result):.3g} s; {name} {baseline.each:.3g} s, so {baseline.each / _each(result):.2f}×. "
+        f"One pass: {rate_of(result) / baseline.rate:.2f}×"
+    )
+
+
+def unet(bench: Bench) -> Iterator[Row]:
+    thorough = GPU or bench.small  # At full size a CPU would take an hour over compiling and the ensemble.
+    photos, steps = bench.images or (64 if GPU else 1), bench.steps or (50 if GPU else 10 if bench.small else 2)
+    points = [_point(0.8, 1, False), _point(1.3, steps, False)]
+    if thorough:
+        points += [_point(0.9, 1, True), _point(1.2, steps, True), _point(1.2, max(steps // 10, 1), True, 10)]
+    _, (_, eager, *others) = run_points(bench, ldmseg_job(bench, photos), points, "logger=none")
+    yield Row("LDMSeg's UNet, not compiled", "", f"{rate_of(eager):.3g} image-steps a second")
+    best = eager
+    if thorough:
+        compiling, best, ensemble = others
+        hours, outcome = TABLE_1_STEPS / rate_of(best) / 3600, compiling.facts["compile"]
+        measured = (
+            f"{rate_of(best):.3g} image-steps a second, so Table 1 in {hours:.2g} hours. "
+            f"Compiling: {compiling.facts['seconds']:.0f} s"
+        )
+        if outcome != COMPILES:
+            measured = f"Compiling failed ({outcome}), so the rows below are not compiled either"
+        yield Row("LDMSeg's UNet, compiled", "500 a second on an H100", measured)
+        work = f"Ten samples of {ensemble.point.setting('sampler.steps')} steps, against one of {steps}"
+        yield Row(work, "At most 1.15× the time", f"{_each(ensemble) / _each(best):.2f}×")
+
+    stock: dict[str, Any] = ldmseg_job(bench, min(photos, BATCH)).baseline | {"points": [(0.8, 1), (1.3, steps)]}
+    work = f"A photo of {steps} steps, end to end"
+    yield Row(work, "5× (a)", _against(best, bench.baseline(**stock, official=True), "(a)"))
+    yield Row(work, "2× (b)", _against(best, bench.baseline(**stock, official=False), f"(b) in {STOCK_DTYPE}"))
+
+
+def guided(bench: Bench) -> Iterator[Row]:
+    count, steps = bench.images or (32 if GPU else 1), bench.steps or (50 if GPU else 2)
+    points = [_point(0.8, 1, False), _point(1.3, steps, False)]
+    _, (_, ours) = run_points(bench, sd15_job(bench, count), points, "logger=none")
+    stock = bench.baseline(**sd15_job(bench, min(count, 2)).baseline, points=[(0.8, 1), (1.3, steps)])
+    yield Row(f"A Stable Diffusion picture of {steps} steps, not compiled", "2× (c)", _against(ours, stock, "(c)"))
+
+
+def precision(bench: Bench) -> Iterator[Row]:
+    size: weights.Size = "tiny" if bench.small else "full" if GPU else "narrow"
+    (checkpoint, base), side = weights.ldmseg(bench.work, size), weights.SIDES[size]
+    sampler = Sampler(bench.steps or (10 if bench.small else 50), noise="shared")
+    pictures, shape = [fixtures.photo(number) for number in range(2)], (fixtures.ROWS, fixtures.COLS)
+    model = Model(LDMSeg(checkpoint, str(base), side))
+    stock = StockLDMSeg(str(checkpoint), str(base), torch.float16, side)
+    engine_in = functools.cache(lambda dtype: Engine(model, DEVICE, dtype, torch.get_num_threads()))
+
+    def ours(schedule: Schedule, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+        engine = engine_in(dtype)
+        conditions = [engine.encode(picture) for picture in pictures]
+        latents = np.concatenate([x for x, _ in engine.sample([sampler.seed] * 2, conditions, schedule, sampler, 2)])
+        return latents, np.array([engine.decode(x, shape, [model.thresholds])[0] for x in latents])
+
+    def gap(result: tuple[np.ndarray, np.ndarray], exact: tuple[np.ndarray, np.ndarray]) -> str:
+        if not np.isfinite(result[0]).all():
+            return "not finite"
+        latents = np.abs(result[0] - exact[0]).max() / np.abs(exact[0]).max()
+        return f"latents {latents:.1e}, pixels {100 * np.mean(result[1] != exact[1]):.2f}%"
+
+    for schedule in map(Schedule, TABLES):
+        exact, runtime, half = ours(schedule, "float32"), Runtime(DEVICE, "half"), "not finite"
+        for dtype in runtime.precisions(runtime.placement()):
+            with contextlib.suppress(NotFinite):
+                half = gap(ours(schedule, dtype), exact)
+                break
+        latents = stock.sample(pictures, stock_scheduler(1.0, schedule.table()), sampler.steps)
+        theirs = latents.float().cpu().numpy(), np.array([stock.id_map(x, shape, on_host=False) for x in latents])
+        work = f"Half precision against float32, `{schedule.name}`, {size} network"
+        yield Row(work, "No further than (b)", f"{dtype}: {half}; (b) {gap(theirs, exact)}")

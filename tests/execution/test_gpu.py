@@ -1,0 +1,193 @@
+"""For `make gpu-check`: the CUDA paths, on small networks. Without a GPU those that can run on the CPU do."""
+
+import gc
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tiny_pipelines
+import torch
+from PIL import Image
+from tiny_ldmseg import SIDE, save_ldmseg
+from torch._dynamo.utils import counters
+
+from noiseknob.execution.engine import Engine
+from noiseknob.models.base import Model
+from noiseknob.models.ldmseg.model import LDMSeg
+from noiseknob.models.pipelines.model import Diffusers
+from noiseknob.models.sd.model import StableDiffusion
+from noiseknob.models.unet import tune_layout
+from noiseknob.sampling.plan import Sampler
+from noiseknob.schedules.knobs import Schedule
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda:0" if GPU else "cpu"
+# On CUDA, float32 convolutions are TensorFloat-32, which rounds as float16 does.
+FLOAT32 = 2e-2 if GPU else 1e-4
+POINTS = [(Schedule(), Sampler(4)), (Schedule(lam=1.3), Sampler(5, eta=0.5))]
+GIB = 2**30
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_page")]
+needs_a_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, sd):
+    folder = tmp_path_factory.mktemp("ldmseg")
+    save_ldmseg(folder)
+    return {
+        "ldmseg": Model(LDMSeg(folder / "ldmseg.pt", str(folder), SIDE)),
+        "sd15": Model(StableDiffusion(sd[1].partition("=")[2], image_size=16)),
+        "pipeline": Model(Diffusers(str(tiny_pipelines.saved("ddpm")))),
+    }
+
+
+def samples(model, engine, compile_=False):
+    """Five items under two points, in batches of two."""
+    photos = np.random.default_rng(0).integers(256, size=(5, 40, 50, 3), dtype=np.uint8)
+    if model.is_pipeline:
+        points = [(schedule, Sampler(sampler.steps)) for schedule, sampler in POINTS]
+        batches = [x for point in points for x, _ in engine.generate(range(5), [None] * 5, *point, 2, compile_)]
+    else:
+        conditions = [engine.encode(source) for source in (photos if "image" in model.takes else "abcde")]
+        batches = [x for point in POINTS for x, _ in engine.sample(range(5), conditions, *point, 2, compile_)]
+    return np.concatenate(batches).astype(np.float32)
+
+
+def gap(values, expected):
+    return np.linalg.norm(values - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", ["ldmseg", "sd15", "pipeline"])
+@pytest.mark.parametrize(("precision", "allowed"), [("float32", FLOAT32), ("float16", 3e-2), ("bfloat16", 0.15)])
+def test_the_device_agrees_with_float32_on_the_cpu(models, name, precision, allowed):
+    model = models[name]
+    expected = samples(model, Engine(model, "cpu", "float32", 2))
+    assert gap(samples(model, Engine(model, DEVICE, precision, 2)), expected) <= allowed
+
+
+@pytest.mark.parametrize("name", ["ldmseg", "sd15", "pipeline"])
+def test_compiled_sampling_is_equal_and_compiles_once(models, name):
+    model = models[name]
+    engine = Engine(model, DEVICE, "float32", 2)
+    eager = samples(model, engine)
+    if not (GPU or model.is_pipeline):
+        tune_layout(engine.loaded.unet)
+    torch.compiler.reset()
+    counters.clear()
+    compiled = samples(model, engine, compile_=True)
+    assert engine.compiler.outcome == "works"
+    if model.is_pipeline:  # Pictures of 8 bits.
+        assert gap(compiled, eager) <= max(FLOAT32, 1e-3)
+    else:
+        assert np.abs(compiled - eager).max() <= FLOAT32 * np.abs(eager).max()
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+
+
+def test_masks_on_the_device_are_the_cpus(models):
+    latents = np.random.default_rng(0).normal(size=(4, 8, 8)).astype(np.float32)
+    thresholds = [{"mask_th": 0.5, "count_th": 64, "overlap_th": 0.5}]
+    ids, expected = (
+        Engine(models["ldmseg"], device, "float32", 2).decode(latents, (480, 640), thresholds)[0]
+        for device in (DEVICE, "cpu")
+    )
+    assert len(np.unique(expected)) > 2 and np.mean(ids != expected) < 0.01
+
+
+def test_a_sweep_with_overlap_in_half_precision_scores_as_on_the_cpu(run):
+    settings = ["-m", "schedule.lam=1,1.3", "dataset.limit=32", "runtime.batch_size=4"]
+    expected = run(*settings, "runtime.device=cpu", "paths.cache=own")
+    result = run(*settings, "runtime.precision=half", "runtime.overlap=true")  # On all GPUs.
+    facts = json.loads((result.point() / "point.json").read_text())
+    assert facts["precision"] == "float16" and (facts["timing"]["device"] != "cpu") == GPU
+    assert result.column("pq") == pytest.approx(expected.column("pq"), abs=1.5)
+
+
+def test_decoding_beside_sampling_changes_neither(models):
+    model = models["ldmseg"]
+    engine = Engine(model, DEVICE, "float32", 2)
+
+    def predictions(_):
+        latents = samples(model, engine)
+        return latents, np.array([engine.decode(x, (120, 160), [model.thresholds])[0] for x in latents])
+
+    alone = predictions(0)
+    with ThreadPoolExecutor(2) as pool:
+        for latents, ids in pool.map(predictions, range(6)):
+            assert gap(latents, alone[0]) <= FLOAT32 and np.mean(ids != alone[1]) < 0.01
+
+
+def test_pictures_are_made_on_the_device(run, sd, prompts):
+    result = run(*sd, *prompts, "evaluator=none", f"runtime.device={DEVICE}", "runtime.precision=half")
+    pictures = [np.asarray(Image.open(path)) for path in (result.point() / "images").iterdir()]
+    assert len(pictures) == 2 and all(picture.std() > 0 for picture in pictures)
+
+
+class Hungry:
+    """A model that takes `need[stage](items)` bytes of the GPU for a moment."""
+
+    takes, gives, latent_shape = "image", "segments", (2,)
+
+    def __init__(self, **need):
+        self.need = need
+
+    def take(self, stage, items=1):
+        return torch.zeros(self.need.get(stage, lambda items: 1)(items), dtype=torch.uint8, device=DEVICE)[0]
+
+    def load(self, device, dtype):
+        return self
+
+    def encode(self, source):
+        return torch.zeros(2)
+
+    def denoise(self, x, t, condition, x0_prev):
+        return x.sin() + self.take("denoise", len(x))
+
+    def decode(self, latents, size):
+        return (latents + self.take("decode")).cpu().numpy()
+
+
+def sample_hungry(engine, count):
+    return [x for x, _ in engine.sample(range(count), [engine.encode(0)] * count, Schedule(), Sampler(20), count)]
+
+
+@pytest.fixture
+def one_free_gib():
+    """Lets torch use 1 GiB beyond what it holds now."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + GIB) / torch.cuda.mem_get_info()[1])
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@needs_a_gpu
+def test_a_batch_that_does_not_fit_is_halved(one_free_gib):
+    engine = Engine(Model(Hungry(denoise=lambda items: items * GIB // 6)), DEVICE, "float32", 2)
+    engine.limit = 16  # As if the probe had been too hopeful.
+    assert [len(batch) for batch in sample_hungry(engine, 16)] == [4] * 4
+
+
+@needs_a_gpu
+def test_sampling_and_decoding_that_only_fit_in_turn_both_finish(one_free_gib):
+    model = Hungry(denoise=lambda items: items * GIB // 6, decode=lambda items: GIB * 2 // 3)
+    engine = Engine(Model(model), DEVICE, "float32", 2)
+
+    def work(_):
+        return [engine.decode(x, (1, 1), [{}])[0] for batch in sample_hungry(engine, 4) for x in batch]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, *others = pool.map(work, range(8))
+    assert len(first) == 4 and all(np.allclose(other, first) for other in others)
+
+
+@needs_a_gpu
+def test_the_probe_leaves_room_and_two_threads_cache_one_working_set():
+    gc.collect()
+    torch.cuda.empty_cache()
+    each, before = torch.cuda.mem_get_info()[0] // 8, torch.cuda.memory_reserved()
+    engine = Engine(Model(Hungry(denoise=lambda items: items * each)), DEVICE, "float32", 2)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: sample_hungry(engine, 2), range(4)))
+    assert engine.limit == 4 and torch.cuda.memory_reserved() - before < 3 * each
