@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from noiseknob.stats.bootstrap import NO_INTERVAL, Interval
+from noiseknob.stats.bootstrap import NO_INTERVAL, Interval, expanded
 from noiseknob.stats.metrics import Floats, SetScore
 
 MIN_UNITS = 20  # With fewer, the variance of the influences is too poor a guide.
@@ -151,22 +152,14 @@ def set_difference(score: SetScore, baseline: SetScore, groups: NDArray[np.intp]
     steps = steps[~np.isnan(steps)]
     if fewest < MIN_UNITS or not steps.size:
         return Interval(value, math.nan, math.nan, units)
-    variance = sum(part @ part * len(part) / (len(part) - 1) for part in errors)
+    variance = sum(part @ part for part in errors)
     # Where influences are counts, few pairs or none may differ by chance. As in Bonett and Price's interval for paired
     # proportions, two units more are supposed: one a step up, and one a step down.
     variance += 2 * (steps.min() / units) ** 2
-    reach = _student(1 - 0.05 / comparisons, fewest - 1) * math.sqrt(variance)
+    reach = expanded(NormalDist().inv_cdf(1 - 0.025 / comparisons), fewest) * math.sqrt(variance)
     return Interval(value, value - reach, value + reach, units)
 
 
 def _errors(influences: Floats) -> Floats:
     """Each one's share of the metric's error, and 0 where it has no features."""
     return np.nan_to_num(influences - np.nanmean(influences)) / np.count_nonzero(~np.isnan(influences))
-
-
-def _student(mass: float, freedom: float) -> float:
-    """The t that has this mass between -t and t. The angle arctan(t / √freedom) has the density cos^(freedom - 1)."""
-    freedom = min(freedom, 10_000)
-    edges = np.linspace(0, math.pi / 2, 20_001)
-    masses = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(mass * masses[-1], masses, edges[1:]))

@@ -91,7 +91,7 @@ def test_an_interval_of_means_is_students_and_bonferronis():
     pair = SetScore(a.mean(), by_item=a), SetScore(b.mean(), by_item=b)
     for comparisons in (1, 50):
         interval = set_difference(*pair, np.arange(24), comparisons)
-        assert interval[1:3] == pytest.approx(stats.ttest_rel(a, b).confidence_interval(1 - 0.05 / comparisons), 1e-4)
+        assert interval[1:3] == pytest.approx(stats.ttest_rel(a, b).confidence_interval(1 - 0.05 / comparisons), 3e-3)
 
     lacking = [SetScore(side.value, by_item=np.append(np.repeat(side.by_item, 3), np.nan)) for side in pair]
     assert set_difference(*lacking, np.arange(73) // 3) == pytest.approx(set_difference(*pair, np.arange(24)))
