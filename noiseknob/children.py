@@ -53,11 +53,10 @@ def _signals_blocked() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _main_hidden() -> Iterator[None]:
-    """A spawned child would run the script again. Spawning also fixes a start method that is the caller's to choose."""
-    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+    """A spawned child would import the main module, and so run a script that has no guard again."""
+    main = sys.modules["__main__"]
     sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:
         sys.modules["__main__"] = main
-        multiprocessing.set_start_method(method, force=True)

@@ -17,6 +17,8 @@ from noiseknob.execution.runner import Runner
 from noiseknob.files import MARKER, digest_path, read_json, write, write_json
 from noiseknob.store.codec import pack, suffix
 
+_PHOTOS_AT_ONCE = 512  # Their names are part of a config, which goes to a worker with each batch.
+
 
 def main(arguments: Namespace) -> int:
     overrides = [word for word in arguments.overrides if _is_override(word)]
@@ -26,7 +28,7 @@ def main(arguments: Namespace) -> int:
     request = api.prediction_request(overrides, arguments.multirun, arguments.config_dir)
     try:
         with Runner() as runner:
-            for some in _with_distinct_names(list(dict.fromkeys(photos))):
+            for some in _in_sets(list(dict.fromkeys(photos))):
                 for prediction in predictions(request, some, runner):
                     written = _save(prediction, request.paths.out)
                     print(f"{some[prediction.name]}: {' and '.join(map(str, written)) or 'blanked by the model'}")
@@ -50,11 +52,11 @@ def _photos(path: Path) -> list[tuple[str, Path]]:
     return list(photos.items())
 
 
-def _with_distinct_names(photos: Sequence[tuple[str, Path]]) -> list[dict[str, Path]]:
+def _in_sets(photos: Sequence[tuple[str, Path]]) -> list[dict[str, Path]]:
     """Photos of different folders may share a name, which the items of one data set cannot."""
     sets: list[dict[str, Path]] = [{}]
     for name, path in photos:
-        if name in sets[-1]:
+        if name in sets[-1] or len(sets[-1]) == _PHOTOS_AT_ONCE:
             sets.append({})
         sets[-1][name] = path
     return sets

@@ -62,7 +62,9 @@ class WorkerPool:
     def _begin(self, command: str) -> None:
         """Workers stay from one command to the next, unless they would then differ from new ones."""
         self._command = command
-        inherited = Path.cwd(), list(sys.path), dict(os.environ), live.names() and command
+        # A W&B agent changes its variables for each trial.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
+        inherited = Path.cwd(), list(sys.path), environment, live.names() and command
         if inherited != self._inherited:
             self.close()
         self._inherited = inherited
