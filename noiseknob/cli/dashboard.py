@@ -10,15 +10,20 @@ def main(arguments: Namespace) -> int:
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
-    from noiseknob.reports.dashboard import workspace
+    from noiseknob.reports.dashboard import check_evaluators, workspace
 
+    check_evaluators(arguments.evaluator)
     project, entity = arguments.project or "noiseknob", arguments.entity or os.environ.get("WANDB_ENTITY")
     if arguments.dry_run or os.environ.get("WANDB_MODE") == "offline":
-        view = workspace(entity or "", project, arguments.evaluator)._to_model()
+        view = workspace(entity or "", project, arguments.evaluator, arguments.key)._to_model()
         print(view.spec.model_dump_json(by_alias=True, exclude_none=True, indent=1))
         return 0
     try:
-        print(workspace(entity or wandb.Api().default_entity or "", project, arguments.evaluator).save().url)
+        print(
+            workspace(entity or wandb.Api().default_entity or "", project, arguments.evaluator, arguments.key)
+            .save()
+            .url
+        )
     except Exception as error:  # Login, network and API errors share no base class.
         raise UserError(
             f"W&B refused the dashboard ({one_line(error)[:200]}); run `wandb login`, and check --entity"

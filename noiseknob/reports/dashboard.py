@@ -1,30 +1,46 @@
 """The W&B workspace that shows what `wandb_runs` logs."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
+from noiseknob.errors import UserError
+from noiseknob.reports.wandb_runs import axis_name
+
 SECTIONS = {
     "panoptic": ("pq", "precision", "recall"),
     "consistency": ("miou", "dice", "pooled_iou"),
     "xiqe": ("overall", "fidelity", "alignment", "aesthetics"),
     "vqascore": ("vqascore",),
+    "distribution": ("kid", "fd", "precision", "recall", "density", "coverage", "vendi"),
+    "diversity": ("diversity",),
+    "depth": ("abs_rel", "delta1"),
 }
 
 
-def _section(evaluator: str) -> Any:
-    metrics = SECTIONS[evaluator]
-    shown = [panels.LinePlot(title=f"{name} against lam", x="lam", metric_regex=f"^{name}/lam") for name in metrics]
+def check_evaluators(evaluators: Sequence[str]) -> None:
+    if unknown := [name for name in evaluators if name not in SECTIONS]:
+        raise UserError(f"--evaluator {unknown[0]} has no section; choose among {', '.join(SECTIONS)}")
+
+
+def _section(evaluator: str, key: str) -> Any:
+    metrics, axis, curves = SECTIONS[evaluator], axis_name(key), f"/{re.escape(key)}(,|$)"
+    shown = [
+        panels.LinePlot(title=f"{name} against {key}", x=axis, metric_regex=f"^{name}{curves}") for name in metrics
+    ]
     title = f"{metrics[0]} less the baseline's, with its 95% interval"
-    shown.append(panels.LinePlot(title=title, x="lam", metric_regex=f"^delta_{metrics[0]}(_low|_high)?/lam"))
+    shown.append(panels.LinePlot(title=title, x=axis, metric_regex=f"^delta_{metrics[0]}(_low|_high)?{curves}"))
     if "precision" in metrics:
-        x, y, z = (panels.SummaryMetric(name) for name in ("recall", "precision", "lam"))
+        x, y, z = (panels.SummaryMetric(name) for name in ("recall", "precision", axis))
         shown.append(panels.ScatterPlot(title="precision against recall", x=x, y=y, z=z))
     return workspaces.Section(name=evaluator, panels=shown, is_open=True)
 
 
-def workspace(entity: str, project: str, evaluators: Sequence[str]) -> Any:
+def workspace(entity: str, project: str, evaluators: Sequence[str], key: str) -> Any:
+    """Its curves run over the swept `key`."""
+    sections = [_section(evaluator, key.removeprefix("schedule.")) for evaluator in evaluators]
     examples = workspaces.Section(name="examples", panels=[panels.MediaBrowser(media_keys=["examples"])], is_open=True)
-    return workspaces.Workspace(entity, project, name="noiseknob", sections=[*map(_section, evaluators), examples])
+    return workspaces.Workspace(entity, project, name="noiseknob", sections=[*sections, examples])

@@ -2,34 +2,41 @@
 
 from collections.abc import Sequence
 
-from noiseknob.errors import one_line
-from noiseknob.reports import figures
+from noiseknob.reports.charts import Chart
 from noiseknob.reports.compare import Comparison
+from noiseknob.reports.examples import Examples
 from noiseknob.reports.page import page
-from noiseknob.reports.plots import plots, rendered
-from noiseknob.reports.tables import Table
+from noiseknob.reports.plots import plots
+from noiseknob.reports.table import Table
+from noiseknob.reports.tables import latex, markdown
 from noiseknob.sweeps.views import Views
+
+
+def _files(charts: Sequence[Chart], photos: Examples, pictures: Examples, for_paper: bool) -> dict[str, bytes]:
+    from noiseknob.reports import figures  # matplotlib takes longer to import than the page to make.
+    from noiseknob.reports.paper import figure_of, rendered
+
+    grid = figures.prompt_grid(pictures)
+    files = {"grid.png": rendered(grid, "png")} if grid else {}
+    if for_paper:
+        drawn = {chart.name: figure_of(chart) for chart in charts} | {
+            "noised_labels": figures.noised_labels(photos),
+            "masks_by_haze": figures.masks_by_haze(photos),
+            "prompt_grid": grid,
+        }
+        files |= {f"figures/{name}.pdf": rendered(figure, "pdf") for name, figure in drawn.items() if figure}
+    return files
 
 
 def draw(
     comparison: Comparison, shown: Sequence[Table], views: Views, for_paper: bool, columns: Sequence[str] | None = None
 ) -> None:
-    drawn = plots(comparison)
-    views.write("report.html", page(comparison, shown, drawn))
-    if grid := figures.prompt_grid(comparison):
-        views.write("grid.png", rendered(grid, "png"))
-    if not for_paper:
-        return
-    views.write("table.md", "\n".join(f"{table.caption}:\n\n{table.text('pipe')}\n" for table in shown))
-    views.write(
-        "table.tex",
-        "\n".join(f"% {one_line(table.caption)}\n{table.text('latex_booktabs')}\n" for table in shown),
-    )
-    pictures = {
-        "noised_labels": figures.noised_labels(comparison),
-        "masks_by_haze": figures.masks_by_haze(comparison),
-        "prompt_grid": grid,
-    }
-    for name, figure in ({name: figure for name, _, figure in drawn} | pictures).items():
-        if figure:
-            views.write(f"figures/{name}.pdf", rendered(figure, "pdf"))
+    """`columns` are those of the table for a paper."""
+    paper_tables = {"table.tex": latex(comparison, columns), "table.md": markdown(comparison, columns)}
+    for name, text in paper_tables.items() if for_paper else ():
+        views.write(name, text)
+    charts, photos, pictures = plots(comparison), Examples(comparison, True), Examples(comparison, False)
+    files = _files(charts, photos, pictures, for_paper) if for_paper or pictures.items else {}
+    for name, content in files.items():
+        views.write(name, content)
+    views.write("report.html", page(comparison, shown, paper_tables, charts, files, photos, pictures))

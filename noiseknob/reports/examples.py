@@ -1,106 +1,109 @@
-"""Single items across the points of a comparison: masks on photos, and generated pictures by prompt."""
+"""Single items across the points of a comparison, as their task draws them."""
 
-import colorsys
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
-
-from noiseknob.datasets.base import Picture, present
+from noiseknob.datasets.base import Picture
 from noiseknob.datasets.haze import add_haze
-from noiseknob.execution.gallery import MAX_PHOTOS, Photo, load_gallery, most_changed, shrink, source_of
-from noiseknob.reports.compare import Comparison, Row
-from noiseknob.tasks.segmentation.matching import overlaps
+from noiseknob.reports.changes import Item, item_metrics, item_scores, items_of, worth_a_look
+from noiseknob.reports.compare import Comparison
+from noiseknob.reports.rows import Row
+from noiseknob.reports.series import Series, series_of
+from noiseknob.sweeps.gallery import Photo, read_gallery, source_of
+from noiseknob.tasks.drawing import Drawing, Example, Panel
+from noiseknob.tasks.registry import task_of
 
-_PICTURE_SIDE = 256
-_MAX_VIEWS = 1200  # Items times points, which bounds the report's size.
+PICTURE_SIDE = 256
 
 
-@dataclass
-class View:
+class View(NamedTuple):
     """One item under one point; of pooled seeds, the first."""
 
-    prediction: NDArray[Any] | None
-    scores: dict[str, float]
-    details: Any
+    panels: list[Panel] | None  # None for a blanked picture.
+    summary: str
+    scores: str
+    reasoning: dict[str, str]
 
 
-def _views(row: Row, ids: Sequence[str]) -> Iterator[tuple[str, View]]:
-    result, wanted = row.results[0], set(ids)
-    rows = {id_: number for number, id_ in enumerate(result.scores.ids) if id_ in wanted}
-    details, columns = result.details(rows.values()), result.scores.columns
-    values = {metric.name: metric.ratio(metric.terms(columns)) for metric in row.point.metrics}
-    for (id_, number), prediction in zip(rows.items(), result.predictions(rows.values()), strict=True):
-        yield id_, View(prediction, {name: float(value[number]) for name, value in values.items()}, details[number])
+def drawing_of(row: Row) -> Drawing:
+    drawing = task_of(row.point.gives).drawing
+    assert drawing
+    return drawing
 
 
-def _chosen(rows: Sequence[Row], limit: int) -> int:
-    return max(1, min(limit, _MAX_VIEWS // max(len(rows), 1)))
+def drawn_series(comparison: Comparison, on_photo: bool) -> list[Series]:
+    """The curves, with only the rows whose outputs are drawn with their photos; or only those drawn alone."""
+
+    def fits(row: Row) -> bool:
+        drawing = task_of(row.point.gives).drawing
+        return bool(drawing and drawing.on_photo == on_photo and (row.point.takes == "image" or not on_photo))
+
+    curves = [replace(series, rows=list(filter(fits, series.rows))) for series in series_of(comparison)]
+    return [series for series in curves if series.rows]
 
 
-def photo_views(
-    comparison: Comparison, limit: int = MAX_PHOTOS, rows: Sequence[Row] = ()
-) -> list[tuple[Photo, dict[Row, View]]]:
-    """The saved photos, most changed first, with each row's id map at the thumbnail's size."""
-    rows = [row for row in rows or comparison.pooled if row.finished and row.point.gives == "segments"]
-    photos = {(photo.source, photo.id): photo for sweep in comparison.sweeps for photo in load_gallery(sweep)}
-    rank = {id_: number for number, id_ in enumerate(most_changed([row.results[0] for row in rows]))}
-    keys = sorted((key for key in photos if key[1] in rank), key=lambda key: rank[key[1]])[: _chosen(rows, limit)]
-    views: dict[tuple[str, str], dict[Row, View]] = {key: {} for key in keys}
-    for row in rows:
-        source = source_of(row.point)
-        for id_, view in _views(row, [id_ for owner, id_ in keys if owner == source]):
-            assert view.prediction is not None
-            view.prediction = shrink(view.prediction, photos[source, id_].picture.shape)
-            views[source, id_][row] = view
-    return [(photos[key], views[key]) for key in keys if views[key]]
+class Examples:
+    """The items that can be shown, most worth a look first: with their photos, or else the generated pictures."""
+
+    def __init__(self, comparison: Comparison, on_photo: bool) -> None:
+        self.on_photo, self.curves = on_photo, drawn_series(comparison, on_photo)
+        on_curves = {row for series in self.curves for row in (*series.rows, series.reference)}
+        self.rows = [row for row in comparison.pooled if row in on_curves]
+        self.items = worth_a_look(self.curves)
+        self.total = len(self.items)
+        self.places = {item: (row, n) for row in self.rows for n, item in enumerate(items_of(row))}
+        self.photos = self._photos(comparison) if on_photo and self.rows else {}
+        if on_photo:
+            self.items = [item for item in self.items if item in self.photos]
+
+    def _photos(self, comparison: Comparison) -> dict[Item, Photo]:
+        data = {source_of(row.point): items_of(row)[0].data for row in self.rows}
+        saved = [photo for sweep in comparison.sweeps for photo in read_gallery(sweep) if photo.source in data]
+        truth_last = sorted(saved, key=lambda photo: photo.truth is not None)
+        return {Item(data[photo.source], photo.id): photo for photo in truth_last}
+
+    def title(self, item: Item) -> str:
+        row, number = self.places[item]
+        prompt = row.results[0].scores.described["group"][number] if row.point.takes == "prompt" else None
+        return str(prompt or item.id)
+
+    def category(self, item: Item) -> str:
+        row, number = self.places[item]
+        return str(row.results[0].scores.described["category"][number] or "")
+
+    def seen_by(self, row: Row, item: Item) -> Picture:
+        """The photo with the row's haze."""
+        photo = self.photos[item]
+        return add_haze(photo.picture, row.point.setting("dataset.haze"), photo.zoom)
+
+    def views(self, row: Row, items: Sequence[Item], side: int = PICTURE_SIDE) -> Iterator[tuple[Item, View]]:
+        """Of those items that the row has. Pictures without a photo get at most this `side`."""
+        result, drawing, wanted = row.results[0], drawing_of(row), set(items)
+        numbers = {number: item for number, item in enumerate(items_of(row)) if item in wanted}
+        details, confidences = result.details(numbers), result.confidences(numbers)
+        scores = {metric.name: (item_scores(row, metric), metric.digits) for metric in item_metrics(row)}
+        for (number, item), output in zip(numbers.items(), result.predictions(numbers), strict=True):
+            known = [(name, own[number], digits) for name, (own, digits) in scores.items()]
+            text = ", ".join(f"{name} {value:.{digits}f}" for name, value, digits in known if not math.isnan(value))
+            text = text or "no score" * bool(scores)
+            if output is None:
+                yield item, View(None, "", text, {})
+                continue
+            photo = self.photos.get(item)
+            shape, truth = (photo.shape, photo.truth) if photo else ((side, side), None)
+            example = Example(output, shape, truth, details[number], confidences.get(number, {}))
+            yield item, View(drawing.panels(example), drawing.summary(example), text, _reasoning(details[number]))
+
+    def pictures(self, row: Row, items: Sequence[Item]) -> dict[Item, Picture | str]:
+        """Each prediction as a plain picture, or in a word why there is none."""
+        return {
+            item: view.panels[0].picture() if view.panels else "blanked" * (view.panels is None)
+            for item, view in self.views(row, items)
+        }
 
 
-def prompt_views(
-    comparison: Comparison, limit: int = MAX_PHOTOS, rows: Sequence[Row] = ()
-) -> list[tuple[str, dict[Row, View]]]:
-    """Prompts, most changed first, with each row's picture as a thumbnail."""
-    rows = [row for row in rows or comparison.pooled if row.finished and row.point.gives == "picture"]
-    ids = most_changed([row.results[0] for row in rows])[: _chosen(rows * 2, limit)]
-    prompts = {
-        i: g for row in rows for i, g in zip(row.results[0].scores.ids, row.results[0].scores.groups, strict=True)
-    }
-    views: dict[str, dict[Row, View]] = {id_: {} for id_ in ids}
-    for row in rows:
-        for id_, view in _views(row, ids):
-            if view.prediction is not None:
-                image = Image.fromarray(view.prediction)
-                image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-                view.prediction = np.asarray(image)
-            views[id_][row] = view
-    return [(prompts[id_], views[id_]) for id_ in ids]
-
-
-def seen_by(row: Row, photo: Photo) -> Picture:
-    """The thumbnail with the row's haze."""
-    return add_haze(photo.picture, row.point.setting("dataset.haze"), photo.zoom)
-
-
-def anchors(prediction: NDArray[Any], truth: NDArray[Any] | None) -> dict[int, int]:
-    """A colour number for each predicted id that stays put across points: that of the true segment it covers most."""
-    if truth is None:
-        return {id_: id_ for id_ in present(prediction)}
-    numbers = {id_: number for number, id_ in enumerate(present(truth), start=1)}
-    pairs = sorted(overlaps(truth, prediction).pairs.items(), key=lambda pair: (pair[0][0] != 0, pair[1]))
-    return {predicted: numbers.get(true, len(numbers) + predicted) for (true, predicted), _ in pairs if predicted}
-
-
-def colour(number: int) -> list[int]:
-    """Steps of the golden angle keep neighbouring numbers apart."""
-    return [
-        round(255 * value) for value in colorsys.hls_to_rgb(number * 0.381966 % 1, (0.5, 0.68, 0.38)[number % 3], 0.8)
-    ]
-
-
-def painted(ids: NDArray[Any], numbers: dict[int, int]) -> Picture:
-    """An id map in colours, with void in black."""
-    values, index = np.unique(ids, return_inverse=True)
-    return np.array([colour(numbers[id_]) if id_ else [0, 0, 0] for id_ in values.tolist()], np.uint8)[index]
+def _reasoning(details: object) -> dict[str, str]:
+    texts = details.items() if isinstance(details, dict) else ()
+    return {name: str(text) for name, text in texts}

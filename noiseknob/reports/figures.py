@@ -8,10 +8,12 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from noiseknob.reports.compare import Comparison, grouped
-from noiseknob.reports.examples import anchors, painted, photo_views, prompt_views, seen_by
-from noiseknob.reports.plots import STYLE
-from noiseknob.schedules.knobs import Schedule
+from noiseknob.reports.examples import Examples
+from noiseknob.reports.paper import STYLE
+from noiseknob.reports.rows import grouped
+from noiseknob.reports.verdicts import short_name
+from noiseknob.schedules.knobs import Schedule, power
+from noiseknob.schedules.tables import TABLES
 
 _CELL, _HEAD, _SIDE = 1.3, 0.5, 1.6  # Inches.
 _MAX_ROWS, _MAX_COLUMNS = 8, 12
@@ -45,47 +47,44 @@ def grid(cells: Sequence[Sequence[Any]], rows: Sequence[str], columns: Sequence[
     return figure
 
 
-def noised_labels(comparison: Comparison) -> Figure | None:
+def noised_labels(photos: Examples) -> Figure | None:
     """Figure 1: one label map with the same noise, under the training schedule and under a power of it."""
-    for photo, views in photo_views(comparison, 1):
-        ids: Any = next(iter(views.values())).prediction if photo.truth is None else photo.truth
-        clean = painted(ids, anchors(ids, photo.truth)) / 127.5 - 1
+    rows = [row for row in photos.rows if row.point.setting("schedule.name") in TABLES]
+    for _, view in photos.views(rows[0], photos.items[:1]) if rows else ():
+        panels = {panel.name: panel for panel in view.panels or ()}
+        if not panels:
+            continue
+        clean = panels.get("truth", panels["prediction"]).picture() / 127.5 - 1
         noise = np.random.default_rng(0).standard_normal(clean.shape)
-        lam = max((row.point.setting("schedule.lam") for row in views), key=lambda lam: abs(lam - 1))
-        lams, steps = (1.0, 1.3 if lam == 1 else lam), (0, 100, 250, 500, 750, 999)
-        tables = [Schedule(lam=lam).powered(Schedule().table()[list(steps)], np.array(steps)) for lam in lams]
+        lam = max((row.point.setting("schedule.lam") for row in rows), key=lambda lam: abs(lam - 1))
+        lams, steps = (1.0, 1.3 if lam == 1 else lam), [0, 100, 250, 500, 750, 999]
+        levels = Schedule(rows[0].point.setting("schedule.name")).table()[steps]
+        tables = [power(levels, lam) for lam in lams]
         cells = [[((a**0.5 * clean + (1 - a) ** 0.5 * noise + 1) / 2).clip(0, 1) for a in table] for table in tables]
         return grid(cells, [f"lam={lam}" for lam in lams], [f"t={t}" for t in steps])
     return None
 
 
-def masks_by_haze(comparison: Comparison) -> Figure | None:
-    """Figure 2: the photo that changed most, at each level of haze, and each point's masks."""
-    for photo, views in photo_views(comparison, 1):
-        columns = grouped(views, lambda row: row.point.setting("dataset.haze"))[:_MAX_COLUMNS]
-        lines = grouped(views, lambda row: row.without("dataset.haze", "dataset"))[:_MAX_ROWS]
-        cells: list[list[Any]] = [[seen_by(column[0], photo) for column in columns]]
+def masks_by_haze(photos: Examples) -> Figure | None:
+    """Figure 2: the photo that was helped most, at each level of haze, and each point's prediction."""
+    for item in photos.items[:1]:
+        columns = grouped(photos.rows, lambda row: row.point.setting("dataset.haze"))[:_MAX_COLUMNS]
+        lines = grouped(photos.rows, lambda row: row.without("dataset.haze", "dataset"))[:_MAX_ROWS]
+        cells: list[list[Any]] = [[photos.seen_by(column[0], item) for column in columns]]
         for line in lines:
-            maps = [next((views[row].prediction for row in line if row in column), None) for column in columns]
-            cells.append(["" if ids is None else painted(ids, anchors(ids, photo.truth)) for ids in maps])
+            drawn = {row: picture for row in line for picture in photos.pictures(row, [item]).values()}
+            cells.append([next((drawn[row] for row in column if row in drawn), "") for column in columns])
         names = [line[0].name("dataset.haze", "dataset") for line in lines]
-        return grid(
-            cells, [photo.id, *names], [f"haze={column[0].point.setting('dataset.haze')}" for column in columns]
-        )
+        hazes = [f"haze={column[0].point.setting('dataset.haze')}" for column in columns]
+        return grid(cells, [item.id, *names], hazes)
     return None
 
 
-def prompt_grid(comparison: Comparison) -> Figure | None:
-    """Figure 3: the prompts that changed most, across the points."""
-    prompts = prompt_views(comparison, _MAX_ROWS)
-    if not prompts:
+def prompt_grid(pictures: Examples) -> Figure | None:
+    """Figure 3: the prompts that were helped and hurt most, or the first seeds, across the points."""
+    if not (items := pictures.items[:_MAX_ROWS]):
         return None
-    rows = list(dict.fromkeys(row for _, views in prompts for row in views))[:_MAX_COLUMNS]
-    cells = [
-        [
-            "" if row not in views else "blanked" if views[row].prediction is None else views[row].prediction
-            for row in rows
-        ]
-        for _, views in prompts
-    ]
-    return grid(cells, [prompt for prompt, _ in prompts], [row.name() for row in rows])
+    rows = [same[0] for same in grouped(pictures.rows, lambda row: row.without("evaluator"))][:_MAX_COLUMNS]
+    columns = [pictures.pictures(row, items) for row in rows]
+    cells = [[column.get(item, "") for column in columns] for item in items]
+    return grid(cells, [pictures.title(item) for item in items], [short_name(row, rows) for row in rows])

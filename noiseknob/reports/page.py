@@ -1,126 +1,121 @@
-"""`report.html`: one file that opens offline."""
+"""`report.html`: one file that opens offline, and runs no script but its own."""
 
 import base64
-import io
+import hashlib
 import math
-import zlib
-from collections.abc import Sequence
+import pkgutil
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
-from noiseknob.datasets.base import Picture, present
-from noiseknob.reports.compare import Comparison, Row, describe
-from noiseknob.reports.examples import View, anchors, colour, photo_views, prompt_views, seen_by
+from noiseknob.reports.charts import Chart
+from noiseknob.reports.compare import Comparison
+from noiseknob.reports.examples import Examples
 from noiseknob.reports.findings import findings, unfinished
-from noiseknob.reports.plots import Plot, rendered
-from noiseknob.reports.series import series_of
-from noiseknob.reports.tables import Table
+from noiseknob.reports.table import MARKS, Table
+from noiseknob.reports.tables import csv_text
+from noiseknob.reports.viewer import address, viewer
+from noiseknob.schedules.knobs import KNOBS, Schedule
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_RESTING = {key: str(value) for key, value in vars(Schedule()).items() if key != "lam"}
+_TABLE_FORMS = {"tex": "LaTeX", "md": "Markdown", "csv": "CSV"}
 
 
-def _address(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _jpeg(picture: Picture) -> str:
-    file, small = io.BytesIO(), max(picture.shape) <= 128
-    Image.fromarray(picture).save(file, "JPEG", quality=92 if small else 75, subsampling=0 if small else 2)
-    return _address("jpeg", file.getvalue())
-
-
-def _layer(ids: NDArray[Any], numbers: dict[int, int], marks: dict[int, str]) -> dict[str, Any]:
-    """An id map for the viewer: deflated 16-bit indices into a list of colours and marks. Index 0 is void."""
-    listed = present(ids)
-    index = np.searchsorted(np.array([0, *listed]), ids).astype("<u2")
-    return {
-        "map": base64.b64encode(zlib.compress(index.tobytes(), 4)).decode(),
-        "colours": [colour(numbers[id_]) for id_ in listed],
-        "marks": [marks.get(id_, "plain") for id_ in listed],
-    }
-
-
-def _scores(row: Row, view: View) -> str:
-    shown = [metric for metric in row.point.metrics if not math.isnan(view.scores[metric.name])]
-    return ", ".join(f"{metric.name} {view.scores[metric.name]:.{metric.digits}f}" for metric in shown)
-
-
-def _viewer(comparison: Comparison) -> dict[str, Any] | None:
-    numbers, photos = {row: number for number, row in enumerate(comparison.pooled)}, []
-    for photo, views in photo_views(comparison):
-        pictures, shown = {}, {}
-        true_ids = [] if photo.truth is None else present(photo.truth)
-        true_numbers = {id_: number for number, id_ in enumerate(true_ids, start=1)}
-        for row, view in views.items():
-            assert view.prediction is not None
-            haze, outcome = str(row.point.setting("dataset.haze")), view.details or {}
-            if haze not in pictures:
-                pictures[haze] = _jpeg(seen_by(row, photo))
-            matched, missed = outcome.get("matched", []), outcome.get("missed", [])
-            marks = {id_: mark for mark in ("false", "ignored") for id_ in outcome.get(mark, [])}
-            marks |= {predicted: "matched" for _, predicted, _ in matched}
-            true_marks = {true: "matched" for true, _, _ in matched} | dict.fromkeys(missed, "missed")
-            counts = (
-                f"{len(matched)} matched, {len(outcome['false'])} false, {len(missed)} missed; "
-                if "false" in outcome
-                else ""
-            )
-            shown[numbers[row]] = {
-                "haze": haze,
-                "prediction": _layer(view.prediction, anchors(view.prediction, photo.truth), marks),
-                "trueMarks": [true_marks.get(id_, "ignored") for id_ in true_ids],
-                "text": counts + _scores(row, view),
-            }
-        truth = None if photo.truth is None else _layer(photo.truth, true_numbers, {})
-        photos.append(
-            {"id": photo.id, "size": photo.picture.shape[1::-1], "pictures": pictures, "truth": truth, "views": shown}
-        )
-    series = [
-        {"name": curve.name, "knob": curve.knob, "stops": [[curve.x(row), numbers[row]] for row in curve.rows]}
-        for curve in series_of([row for row in comparison.pooled if row.point.gives == "segments"])
-    ]
-    return {"photos": photos, "series": series} if photos else None
-
-
-def _prompts(comparison: Comparison) -> list[dict[str, Any]]:
-    return [
-        {
-            "text": prompt,
-            "cells": [
-                {
-                    "label": row.name(),
-                    "picture": None if view.prediction is None else _jpeg(view.prediction),
-                    "scores": _scores(row, view),
-                    "judge": row.point.judge,
-                    "reasoning": view.details if isinstance(view.details, dict) else {},
-                }
-                for row, view in views.items()
-            ],
-        }
-        for prompt, views in prompt_views(comparison)
-    ]
-
-
-def page(comparison: Comparison, tables: Sequence[Table], plots: Sequence[Plot]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True
-    )
-    point = comparison.rows[0].point
-    shared = {
-        key: point.setting(key)
-        for key in (*point.choices, "sampler.steps", "sampler.seed")
+def _settings(comparison: Comparison) -> list[str]:
+    """The choices, and whatever is off its default, of those keys that the tables do not show."""
+    points = [row.point for row in comparison.rows]
+    settings = [
+        f"{key}={'null' if (value := point.setting(key)) is None else value}"
+        for point in points
+        for key in (*point.choices, "sampler.steps", "sampler.seed", *point.off_default)
         if key not in comparison.keys
+    ]
+    return list(dict.fromkeys(settings))
+
+
+def _download(name: str, content: str) -> dict[str, str]:
+    form = _TABLE_FORMS[name.rpartition(".")[2]]
+    return {"form": form, "name": name, "address": address("text/plain;charset=utf-8", content.encode())}
+
+
+def _row_names(table: Table) -> list[str]:
+    """One short cell in place of the key columns, which stays in sight on a narrow screen."""
+    keys = list(table.cells[0])[: table.key_columns]
+    varied = [key for key in keys if len({row.get(key) for row in table.cells}) > 1] or keys[:1]
+    names = []
+    for row in table.cells:
+        moved = [key for key in varied if row.get(key) != _RESTING.get(key)]
+        if row.get("lam") == "1.0" and any(knob in moved for knob in KNOBS if knob != "lam"):
+            moved = [key for key in moved if key != "lam"]
+        names.append(" ".join(f"{key}={row.get(key)}" for key in moved) if len(keys) > 1 else row[keys[0]])
+    return names
+
+
+def _table(table: Table, number: int) -> dict[str, Any]:
+    headings = list(table.cells[0])
+    return {
+        "caption": table.caption,
+        "keys": headings[: table.key_columns],
+        "values": headings[table.key_columns :],
+        "rows": [(name, row, bool(row.get(MARKS))) for name, row in zip(_row_names(table), table.cells, strict=True)],
+        "downloads": [_download(f"table{number}.tex", table.latex()), _download(f"table{number}.md", table.markdown())],
     }
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    if hasattr(value, "__dataclass_fields__"):
+        return {key: _plain(part) for key, part in vars(value).items()}
+    return value
+
+
+def _scripts() -> list[str]:
+    """The viewer's comes first, so that the page is of use while the browser still reads the plotting library."""
+    own = {name: (_TEMPLATES / f"{name}.js").read_text("utf-8") for name in ("panels", "viewer", "charts")}
+    library = pkgutil.get_data("plotly", "package_data/plotly.min.js") or b""
+    return [own["panels"] + own["viewer"], library.decode().replace("\r\n", "\n"), own["charts"]]
+
+
+def _hash(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+
+
+def page(
+    comparison: Comparison,
+    tables: Sequence[Table],
+    paper_tables: Mapping[str, str],
+    charts: Sequence[Chart],
+    files: Mapping[str, bytes],
+    photos: Examples,
+    pictures: Examples,
+) -> str:
+    """`paper_tables` and the charts' PDFs among `files`, both by file name, become downloads."""
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    point, scripts = comparison.rows[0].point, _scripts()
+    pdfs = {chart.name: files.get(f"figures/{chart.name}.pdf") for chart in charts}
+    whole = {**paper_tables, "results.csv": csv_text(comparison, comparison.rows)}
     return templates.get_template("report.html").render(
         title=comparison.sweeps[0].experiment.get("title", f"{point.choices['model']} on {point.choices['dataset']}"),
-        setup=describe(shared),
-        tables=tables,
-        findings=findings(comparison),
+        commands=[shlex.join(sweep.command) for sweep in comparison.sweeps if sweep.command],
+        settings=_settings(comparison),
+        baseline=comparison.baselines_text(),
         unfinished=unfinished(comparison),
-        plots=[(caption, _address("svg+xml", rendered(figure, "svg"))) for _, caption, figure in plots],
-        viewer=_viewer(comparison),
-        prompts=_prompts(comparison),
+        findings=findings(comparison),
+        tables=[_table(table, number) for number, table in enumerate(tables, start=1)],
+        downloads=[_download(name, text) for name, text in whole.items()],
+        charts=_plain(charts),
+        pdfs={name: address("application/pdf", content) for name, content in pdfs.items() if content},
+        photos=viewer(photos),
+        pictures=viewer(pictures),
+        scripts=scripts,
+        hashes=" ".join(map(_hash, scripts)),
     )

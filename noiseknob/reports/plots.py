@@ -1,183 +1,203 @@
-"""The plots of a comparison, for the HTML report and as PDF."""
+"""The plots of a comparison, each described once."""
 
-import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from noiseknob.reports.compare import Comparison, Row, grouped
-from noiseknob.reports.findings import controls_of
-from noiseknob.reports.series import Series, series_of
-from noiseknob.schedules.knobs import Schedule
-from noiseknob.schedules.tables import TABLES
+from noiseknob.reports.charts import GREY, Chart, Trace, colour
+from noiseknob.reports.compare import Comparison
+from noiseknob.reports.rivals import ranking
+from noiseknob.reports.rows import Row, describe, grouped
+from noiseknob.reports.schedule_plots import schedule_charts
+from noiseknob.reports.series import PASSES, Series, plot_of, series_of
+from noiseknob.reports.verdicts import short_name
 from noiseknob.stats.bootstrap import NO_INTERVAL
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.segmentation.panoptic import KINDS, SIZES
 
-STYLE: Any = {
-    "text.parse_math": False,  # Users' text stays text.
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.titley": 1.01,
-    "axes.formatter.useoffset": False,
-    "grid.color": "0.92",
-    "legend.fontsize": 7.5,
-    "legend.framealpha": 0.7,
-    "legend.edgecolor": "none",
-    "lines.markersize": 4,
-    "svg.fonttype": "none",
-    "pdf.fonttype": 42,
-}
-Plot = tuple[str, str, Figure]  # File name, caption, figure.
-_MAX_LEGEND, _MAX_LEGEND_INSIDE = 12, 5
-_BANDS = "Bands: 95% intervals of the difference from the baseline."
+_FACTORS = ("sq", "rq")  # Of PQ, whose own curve says as much.
+_MAX_TICKS = 10
 
 
-def rendered(figure: Figure, form: str) -> bytes:
-    file = io.BytesIO()
-    with matplotlib.rc_context(STYLE):
-        figure.savefig(file, format=form)
-    return file.getvalue()
+def _file_name(*words: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]", "_", "_".join(filter(None, words)))
 
 
-def _axes(x: str, y: str) -> Any:
-    axes = Figure((4.4, 3.3)).add_axes((0.15, 0.14, 0.82, 0.83))
-    axes.set(xlabel=x, ylabel=y)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    return axes
+def _axis_title(axis: str) -> str:
+    return {"lam": "λ", PASSES: "network passes for one item"}.get(axis, axis)
 
 
-def _finish(axes: Any) -> Figure:
-    """A long legend would hide points, so it goes under the axes."""
-    handles, labels = (some[:_MAX_LEGEND] for some in axes.get_legend_handles_labels())
-    if len(labels) > _MAX_LEGEND_INSIDE:
-        columns = 2 if max(map(len, labels)) <= 30 else 1
-        (width, height), box = axes.figure.get_size_inches(), axes.get_position()
-        taller = height + 0.16 * math.ceil(len(labels) / columns) + 0.1
-        axes.figure.set_size_inches(width, taller)
-        axes.set_position((box.x0, 1 - (1 - box.y0) * height / taller, box.width, box.height * height / taller))
-        axes.figure.legend(handles, labels, loc="lower center", ncols=columns)
-    elif labels:
-        axes.legend(handles, labels)
-    return axes.figure
+def _number(value: float, metric: Metric) -> str:
+    return f"{metric.name} {value:.{metric.digits}f}"
 
 
-def _curves(metric: Metric, curves: Sequence[Series]) -> Figure:
-    axes = _axes(" / ".join(dict.fromkeys(series.knob for series in curves)), metric.name)
-    label = "published"
-    for number, series in enumerate(curves):
-        x, y = [series.x(row) for row in series.rows], np.array([row.value(metric) for row in series.rows])
-        deltas = np.array([row.deltas.get(metric.name, NO_INTERVAL) for row in series.rows])
-        axes.plot(x, y, "o-", color=f"C{number}", label=series.name if len(curves) > 1 else "measured")
-        low, high = (y + deltas[:, end] - deltas[:, 0] for end in (1, 2))
-        axes.fill_between(x, low, high, color=f"C{number}", alpha=0.15, linewidth=0)
-        if any(metric.name in row.point.published for row in series.rows):
-            published = [row.point.published.get(metric.name, np.nan) for row in series.rows]
-            other = " (another judge)" if series.rows[0].point.judge else ""
-            axes.plot(x, published, "D:", color=f"C{number}", markerfacecolor="none", label=label and label + other)
-            label = ""
-    return _finish(axes)
-
-
-def _precision_recall(precision: Metric, recall: Metric, curves: Sequence[Series], rows: Sequence[Row]) -> Figure:
-    axes = _axes("recall", "precision")
-    for series in curves:
-        x, y = ([row.value(metric) for row in series.rows] for metric in (recall, precision))
-        (line,) = axes.plot(x, y, "o-", label=series.name)
-        for end in {0, len(x) - 1}:
-            text = f"{series.x(series.rows[end]):g}"
-            axes.annotate(text, (x[end], y[end]), (4, 3), textcoords="offset points", size=7, color=line.get_color())
-    if published := [row.point.published for row in rows if {"precision", "recall"} <= row.point.published.keys()]:
-        x, y = ([values[name] for values in published] for name in ("recall", "precision"))
-        axes.plot(x, y, "kD", markerfacecolor="none", label="published")
-    styles = {"mask_th": ("s--", "0.35"), "count_th": ("^:", "0.55")}
-    for number, row in enumerate(row for row in rows if controls_of(row)):
-        for controls in grouped(controls_of(row), lambda control: control["key"]):
-            key = str(controls[0]["key"])
-            x, y = ([row.value(m), *(control[m.name] for control in controls)] for m in (recall, precision))
-            style, shade = styles.get(key, ("x:", "0.5"))
-            axes.plot(
-                x,
-                y,
-                style,
-                color=shade,
-                zorder=1,
-                label=None if number else f"baseline, {key} up to {controls[-1]['value']}",
-            )
-    axes.margins(0.08)
-    return _finish(axes)
-
-
-def _errors(rows: Sequence[Row], parts: Sequence[str]) -> Figure:
-    axes = _axes("", "share of segments (%)")
-    kinds = [(part, count, word) for part in parts for count, word in (("fn", "missed"), ("fp", "false"))]
-    width = 0.8 / len(rows)
-    for number, row in enumerate(rows):
-        wrong, right = (np.array([row.total(f"{c or count}_{part}") for part, count, _ in kinds]) for c in ("", "tp"))
-        axes.bar(
-            np.arange(len(kinds)) + (number + 0.5) * width - 0.4,
-            100 * wrong / np.maximum(wrong + right, 1),
-            width,
-            label=row.name(),
-        )
-    axes.set_xticks(range(len(kinds)), [f"{part}\n{word}" for part, _, word in kinds], size=8)
-    axes.grid(False, axis="x")
-    axes.margins(y=0.1 * len(rows))  # Room for the legend.
-    return _finish(axes)
-
-
-def _schedules(rows: Sequence[Row], as_snr: bool) -> Figure:
-    """The three tables, and the sweep's mildest and strongest powers."""
-    used = [Schedule(**row.point.config["schedule"]) for row in rows]
-    powered = sorted((s for s in used if s.lam != 1 and s.name in TABLES), key=lambda schedule: schedule.lam)
-    axes = _axes("timestep", "log10 SNR" if as_snr else "alpha_bar")
-    for schedule in dict.fromkeys([*map(Schedule, TABLES), *powered[:1], *powered[-1:]]):
-        a = schedule.powered(schedule.table(), np.arange(len(schedule.table())))
-        label = schedule.name + (f", lam={schedule.lam}" if schedule.lam != 1 else "")
-        if schedule.t_min > 0 or schedule.t_max < len(a) - 1:
-            label += f" on {schedule.t_min} to {schedule.t_max}"
-        axes.plot(np.log10(a / (1 - a)) if as_snr else a, "-" if schedule.lam == 1 else "--", label=label)
-    if as_snr:
-        axes.set_ylim(bottom=-5)
-    return _finish(axes)
-
-
-def plots(comparison: Comparison) -> list[Plot]:
-    with matplotlib.rc_context(STYLE):
-        return list(_plots(comparison))
-
-
-def _plots(comparison: Comparison) -> Iterator[Plot]:
-    rows, curves = [row for row in comparison.pooled if row.finished], series_of(comparison.pooled)
-    metrics = {metric.name: metric for metric in comparison.metrics}
-    judges = ", ".join(dict.fromkeys(row.point.judge for row in rows if row.point.judge))
-    if len(rows) > 1:
-        for number, metric in enumerate(comparison.metrics):
-            if number == 0 or metric.name not in ("sq", "rq"):
-                caption = f"{metric.name}{judges and f', judged by {judges}'}. {_BANDS}"
-                yield f"curve_{re.sub(r'[^A-Za-z0-9]', '_', metric.name)}", caption, _curves(metric, curves)
-    if {"precision", "recall"} <= metrics.keys():
-        caption = "Precision against recall. To beat stricter thresholds, a knob must lie beyond the grey curves."
-        yield "precision_recall", caption, _precision_recall(metrics["precision"], metrics["recall"], curves, rows)
-    # The baseline, the ends of the sweep and the best point show the trend; more bars would not be read.
-    shown = [
-        row
-        for row in rows
-        if row in (rows[0], rows[-1], rows[0].baseline) or (row.best and row.baseline is rows[0].baseline)
+def _measured(series: Series, metric: Metric, name: str, number: int, x: Sequence[object]) -> Trace:
+    y = [row.value(metric) for row in series.rows]
+    deltas = [row.deltas.get(metric.name, NO_INTERVAL) for row in series.rows]
+    trace = Trace(name, x, y, colour(number))
+    if any(delta.low < delta.high for delta in deltas):
+        trace.low = [value + delta.low - delta.value for value, delta in zip(y, deltas, strict=True)]
+        trace.high = [value + delta.high - delta.value for value, delta in zip(y, deltas, strict=True)]
+    trace.notes = [
+        f"{row.name()}\n{_number(value, metric)}"
+        + (f"\n{delta.text(metric.digits)} against the baseline" if row.deltas and row.baseline is not row else "")
+        for row, value, delta in zip(series.rows, y, deltas, strict=True)
     ]
-    for name, parts in (("size", list(SIZES)), ("kind", list(KINDS.values()))):
-        if any(row.total(f"{count}_{part}") for row in shown for part in parts for count in ("tp", "fn")):
-            caption = f"Errors by segment {name}: true segments that were missed, and predicted ones that were false."
-            yield f"errors_by_{name}", caption, _errors(shown, parts)
-    yield "alpha_bar", "The schedules as alpha_bar. The power hardly moves the end points.", _schedules(rows, False)
-    yield "snr", "The same schedules as signal-to-noise ratio, where the noisy end does move.", _schedules(rows, True)
+    return trace
+
+
+def _curves(metric: Metric, curves: Sequence[Series], suffix: str) -> Chart:
+    """One metric against one key."""
+    numeric, traces = all(series.is_numeric for series in curves), []
+    published: list[Trace] = []
+    judges = ", ".join(dict.fromkeys(row.judge for series in curves for row in series.rows if row.judge))
+    # With and without lam, a curve keeps its colour.
+    paired = len({series.fixed.get("schedule.lam") for series in curves}) == 2
+    alike = grouped(curves, lambda s: (s.kind, s.fixed | {"schedule.lam": None}) if paired else id(s))
+    for number, series in ((number, series) for number, same in enumerate(alike) for series in same):
+        x = [series.x(row) if numeric else str(series.x(row)) for row in series.rows]
+        name = series.where(curves) or (series.axis if len(curves) > 1 else "measured")
+        traces.append(_measured(series, metric, name, number, x))
+        traces[-1].line = "solid" if series is alike[number][0] else "dashed"
+        if any(metric.name in row.point.published for row in series.rows):
+            y = [row.point.published.get(metric.name, math.nan) for row in series.rows]
+            name = "published" + " (another judge)" * bool(judges)
+            published.append(Trace(name, x, y, colour(number), "dotted", "diamond", in_legend=not published))
+
+    axis, shared = curves[0].axis, curves[0].where() if len(curves) == 1 else ""
+    caption = f"{metric.name} against {axis}{shared and f', at {shared}'}{judges and f', judged by {judges}'}."
+    caption += " Lower is better." * (not metric.higher_is_better)
+    if any(trace.low for trace in traces):
+        caption += f" {'Bands' if numeric else 'Bars'}: 95% intervals of the difference from the baseline."
+    chart = Chart(_file_name("curve", metric.name, suffix), caption, _axis_title(axis), metric.name, traces + published)
+    if not numeric:
+        chart.kind = "categories"
+        for trace in chart.traces:
+            trace.line = "none"
+    elif (xs := sorted({x for trace in traces for x in trace.x}))[0] > 0 and xs[-1] >= 10 * xs[0]:
+        chart.log_x, chart.x_ticks = True, _log_ticks(xs)
+    return chart
+
+
+def _log_ticks(values: Sequence[float]) -> list[float]:
+    """The values themselves, less those that would crowd."""
+    ticks, gap = [values[-1]], (values[-1] / values[0]) ** (1 / _MAX_TICKS)
+    for value in reversed(values):
+        if value * gap <= ticks[-1]:
+            ticks.append(value)
+    return ticks[::-1]
+
+
+def _joined(row: Row, metric: Metric, rows: Sequence[Row]) -> float:
+    """The metric of this row, or of the one that has its settings under another evaluator."""
+    twins = [row, *(other for other in rows if other.without("evaluator") == row.without("evaluator"))]
+    return next((twin.value(metric) for twin in twins if metric in twin.point.metrics), math.nan)
+
+
+def _thresholds(across: Metric, up: Metric, rows: Sequence[Row], floor: float) -> Iterator[Trace]:
+    """Each ends at its first point under the `floor` of `across`. Its long tail would squeeze the knobs' curves."""
+    holders = [row for row in rows if row.controls and {across.name, up.name} <= row.controls[0].metrics.keys()]
+    for row in holders:
+        for number, controls in enumerate(grouped(row.controls, lambda control: control.key)):
+            beyond = [n for n, control in enumerate(controls) if control.metrics[across.name] < floor]
+            controls = controls[: beyond[0] + 1] if beyond else controls
+            x, y = ([row.value(m), *(control.metrics[m.name] for control in controls)] for m in (across, up))
+            names = [row.name(), *(f"{row.name()} {control.key}={control.value}" for control in controls)]
+            notes = [f"{n}\n{_number(b, up)}\n{_number(a, across)}" for n, a, b in zip(names, x, y, strict=True)]
+            trace = Trace(f"baseline, stricter {controls[0].key}", x, y, GREY, notes=notes, in_legend=row is holders[0])
+            trace.line, trace.marker = ("dotted", "diamond") if number % 2 else ("dashed", "square")
+            yield trace
+
+
+def _trade_off(across: Metric, up: Metric, curves: Sequence[Series], rows: Sequence[Row]) -> Chart:
+    """One metric against another, along each curve."""
+    curves, traces = [series for series in curves if up in series.rows[0].point.metrics], []
+    for number, series in enumerate(curves):
+        x, y = ([_joined(row, metric, rows) for row in series.rows] for metric in (across, up))
+        trace = Trace(", ".join(filter(None, [series.axis, series.where(curves)])), x, y, colour(number))
+        trace.labels = [str(series.x(row)) for row in series.rows]
+        names = [row.name("evaluator") for row in series.rows]
+        trace.notes = [f"{n}\n{_number(b, up)}\n{_number(a, across)}" for n, a, b in zip(names, x, y, strict=True)]
+        traces.append(trace)
+    if published := [row.point.published for row in rows if {across.name, up.name} <= row.point.published.keys()]:
+        x, y = ([values[metric.name] for values in published] for metric in (across, up))
+        traces.append(Trace("published", x, y, "#000000", "none", "diamond"))
+    reached = [x for trace in traces for x in trace.x if math.isfinite(x)] or [0]
+    thresholds = list(_thresholds(across, up, rows, floor=min(reached) - (max(reached) - min(reached))))
+    caption = f"{up.name} against {across.name}. The numbers are the values along each curve."
+    caption += " To beat stricter thresholds, a knob must lie beyond the grey curves." * bool(thresholds)
+    name = _file_name(up.name, across.name)
+    return Chart(name, caption, across.name, up.name, traces + thresholds, wide=len(curves) > 2)
+
+
+def _rankings(comparison: Comparison) -> Iterator[Chart]:
+    contests = [(family, rivals) for family in comparison.families if (rivals := ranking(family))]
+    for number, (family, rivals) in enumerate(contests):
+        metric, where = family[0].point.metrics[0], describe(comparison.shared_by(family))
+        traces = []
+        for rival in rivals:
+            shade = GREY if rival.row is None else colour(1) if rival.knob == "lam" else colour(0)
+            trace = Trace(rival.knob, [rival.setting], [rival.gain.value], shade, in_legend=False)
+            trace.low, trace.high = [rival.gain.low], [rival.gain.high]
+            trace.notes = [f"{rival.setting}\n{rival.gain.text(metric.digits)}"]
+            traces.append(trace)
+        caption = f"Each knob's best{where and f', for {where}'}, with 95% intervals. Orange: lam. Grey: a threshold."
+        name = _file_name("ranking", str(number + 1) if number else "")
+        yield Chart(name, caption, "", f"change in {metric.name}", traces, "ranking", wide=True)
+
+
+def _errors(series: Series, suffix: str, where: str) -> Iterator[Chart]:
+    """The reference, the ends of a curve and its best point show the trend; more bars would not be read."""
+    ends = [series.reference, series.rows[0], *(row for row in series.rows if row.best), series.rows[-1]]
+    rows = list(dict.fromkeys([*(row for row in series.rows if row in ends), series.reference]))
+    for by, parts in (("size", list(SIZES)), ("kind", list(KINDS.values()))):
+        if not any(row.total(f"{count}_{part}") for row in rows for part in parts for count in ("tp", "fn")):
+            continue
+        bars = [
+            (part, count, f"{part} {word}") for part in parts for count, word in (("fn", "missed"), ("fp", "false"))
+        ]
+        traces = []
+        for number, row in enumerate(rows):
+            wrong = np.array([row.total(f"{count}_{part}") for part, count, _ in bars])
+            every = wrong + [row.total(f"tp_{part}") for part, _, _ in bars]
+            shares = (100 * wrong / np.maximum(every, 1)).tolist()
+            trace = Trace(short_name(row, rows), [name for *_, name in bars], shares, colour(number))
+            trace.notes = [f"{trace.name}\n{some:,} of {count:,}" for some, count in zip(wrong, every, strict=True)]
+            traces.append(trace)
+        caption = (
+            f"Errors by segment {by}{where and f', at {where}'}: "
+            "true segments that were missed, and predicted ones that were false."
+        )
+        yield Chart(_file_name("errors_by", by, suffix), caption, "", "share of segments (%)", traces, "bars")
+
+
+def _metric_curves(metrics: Sequence[Metric], curves: Sequence[Series]) -> Iterator[Chart]:
+    """Every metric against the main key, and the first against each other key."""
+    for number, along in enumerate(grouped(curves, lambda series: series.key)):
+        wanted = [m for m in metrics if m is metrics[0] or (number == 0 and m.name not in _FACTORS)]
+        for metric in wanted:
+            having = [series for series in along if any(math.isfinite(row.value(metric)) for row in series.rows)]
+            if any(len(series.rows) > 1 for series in having):
+                yield _curves(metric, having, along[0].axis if number else "")
+
+
+def plots(comparison: Comparison) -> list[Chart]:
+    """The one that answers the sweep's question comes first."""
+    rows, curves = [row for row in comparison.pooled if row.finished], series_of(comparison)
+    main = [series for series in curves if series.key == curves[0].key]
+    asked, named = plot_of(comparison.sweeps[0]), {metric.name: metric for metric in comparison.metrics}
+    metrics = sorted(comparison.metrics, key=lambda metric: metric.name != asked.get("y"))
+
+    charts = [_trade_off(named[asked["x"]], metrics[0], curves, rows)] if asked.get("x") in named else []
+    charts += [*_rankings(comparison), *_metric_curves(metrics, curves)]
+    if asked and charts:
+        charts[0].wide = True
+    if {"precision", "recall"} <= named.keys() and any(math.isfinite(row.value(named["recall"])) for row in rows):
+        knobs = [series for series in curves if series in main or series.key.startswith("schedule")]
+        charts.append(_trade_off(named["recall"], named["precision"], knobs, rows))
+    charts += _errors(main[0], "", main[0].where())
+    if main[-1].reference is not main[0].reference and len(main[-1].rows) > 1:
+        charts += _errors(main[-1], "last", main[-1].where())
+    return [same[0] for same in grouped([*charts, *schedule_charts(rows)], lambda chart: chart.name)]

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from noiseknob.files import digest
-from noiseknob.reports.compare import Comparison, Row, describe
-from noiseknob.reports.examples import photo_views, prompt_views, seen_by
-from noiseknob.reports.series import series_of
+from noiseknob.reports.compare import Comparison
+from noiseknob.reports.examples import Examples
+from noiseknob.reports.rows import Row, describe
+from noiseknob.reports.series import Series, is_number, series_of
 from noiseknob.reports.tables import record
 from noiseknob.schedules.knobs import KNOBS
+from noiseknob.sweeps.results import Result
 from noiseknob.sweeps.sweep import Sweep
 
 _EXAMPLES = 4
@@ -27,37 +30,51 @@ def _numbers(comparison: Comparison, row: Row) -> dict[str, Any]:
     return {key: value for key, value in record(comparison, row).items() if value is not None}
 
 
-def _examples(comparison: Comparison) -> dict[Any, list[Callable[[], Any]]]:
+def _examples(comparison: Comparison) -> dict[Result, list[Callable[[], Any]]]:
+    """For each point, also of each seed. Regions become W&B's masks, which have 8 bits."""
     import wandb
 
-    def mask(ids: Any) -> dict[str, Any]:  # W&B takes 8-bit masks.
-        values, index = np.unique(ids, return_inverse=True)
-        return {"mask_data": (index + bool(values[0])).clip(0, 255).astype(np.uint8)}
-
-    found: dict[Any, list[Callable[[], Any]]] = {}
-    for photo, views in photo_views(comparison, _EXAMPLES, comparison.rows):
-        for row, view in views.items():
-            masks = {"prediction": mask(view.prediction)} | (
-                {} if photo.truth is None else {"truth": mask(photo.truth)}
-            )
-            found.setdefault(row, []).append(partial(wandb.Image, seen_by(row, photo), caption=photo.id, masks=masks))
-    for prompt, views in prompt_views(comparison, _EXAMPLES, comparison.rows):
-        for row, view in views.items():
-            if view.prediction is not None:
-                found.setdefault(row, []).append(partial(wandb.Image, view.prediction, caption=prompt))
+    found: dict[Result, list[Callable[[], Any]]] = defaultdict(list)
+    for examples in (Examples(comparison, on_photo=True), Examples(comparison, on_photo=False)):
+        for row in (Row([result], pooled.labels) for pooled in examples.rows for result in pooled.results):
+            for item, view in examples.views(row, examples.items[:_EXAMPLES]):
+                panels, title, images = view.panels or [], examples.title(item), found[row.results[0]]
+                masks = {
+                    panel.name: {"mask_data": np.minimum(panel.pixels, np.uint8(255)).astype(np.uint8)}
+                    for panel in panels
+                    if panel.regions is not None
+                }
+                if examples.on_photo:
+                    images.append(partial(wandb.Image, examples.seen_by(row, item), caption=title, masks=masks))
+                for panel in (panel for panel in panels if panel.regions is None):
+                    caption = f"{title}: {panel.name}" if examples.on_photo else title
+                    images.append(partial(wandb.Image, panel.pixels, caption=caption))
     return found
 
 
-def _curves(comparison: Comparison) -> list[dict[str, Any]]:
-    """One step for each point of each curve. `pq/lam, dataset.haze=0.1` is PQ on the curve of that name."""
+def axis_name(key: str) -> str:
+    """W&B takes a dot in an axis for a path into a dict, and would plot every point at 0."""
+    return key.removeprefix("schedule.").replace(".", "_")
+
+
+def _positions(row: Row, curves: Sequence[Series]) -> dict[str, Any]:
+    """Where the row lies on each axis. W&B plots against numbers alone."""
+    knobs = {knob: row.point.setting(f"schedule.{knob}") for knob in KNOBS}
+    return knobs | {axis_name(series.key): series.x(row) for series in curves if is_number(series.x(row))}
+
+
+def _curve_key(name: str, series: Series) -> str:
+    """`pq/lam, dataset.haze=0.1` is PQ on the curve of that name."""
+    return f"{name}/{re.sub(r'[^A-Za-z0-9_.,= -]', '_', series.name)}"
+
+
+def _steps(comparison: Comparison, curves: Sequence[Series]) -> list[dict[str, Any]]:
+    """One for each point of each curve."""
     return [
-        {series.knob: series.x(row)}
-        | {
-            f"{key}/{re.sub(r'[^A-Za-z0-9_.,= -]', '_', series.name)}": value
-            for key, value in _numbers(comparison, row).items()
-        }
-        for series in series_of(comparison.pooled)
+        _positions(row, [series]) | {_curve_key(key, series): value for key, value in _numbers(comparison, row).items()}
+        for series in curves
         for row in series.rows
+        if is_number(series.x(row))
     ]
 
 
@@ -69,6 +86,9 @@ def publish(folders: Sequence[Path], baseline: Mapping[str, Any], logger: Mappin
 
     comparison = Comparison([Sweep.open(folder) for folder in folders], baseline)
     group, examples = "+".join(sweep.id for sweep in comparison.sweeps)[:128], _examples(comparison)
+    curves = series_of(comparison)
+    names = [name for metric in comparison.metrics for name in (metric.name, f"delta_{metric.name}")]
+    axes = {_curve_key(name, series): axis_name(series.key) for series in curves for name in names}
     private = {"x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False, "disable_git": True}
     (out / "wandb").mkdir(parents=True, exist_ok=True)
     wandb.setup(wandb.Settings(mode=logger["mode"], console="off", save_code=False, **private))  # type: ignore[arg-type]
@@ -87,29 +107,32 @@ def publish(folders: Sequence[Path], baseline: Mapping[str, Any], logger: Mappin
         ) as run:
             if online and run.summary.get("content") == content:
                 return
+            for key, axis in axes.items() if kind == "summary" else ():
+                run.define_metric(key, step_metric=axis)
             for step in steps:
-                for metric in step if kind == "summary" else ():
-                    if "/" in metric and metric.partition("/")[0] in {m.name for m in comparison.metrics}:
-                        run.define_metric(metric, step_metric=next(iter(step)))
                 run.log(step | ({"examples": [make() for make in media]} if media else {}))
             run.summary["content"] = content
 
     def send_point(row: Row) -> None:
-        knobs = {knob: row.point.setting(f"schedule.{knob}") for knob in KNOBS}
         config = row.point.config | {"choices": row.point.choices, "judge": row.point.judge}
         send(
             "point",
             row.point.name,
             describe(row.labels),
             config,
-            [knobs | _numbers(comparison, row)],
-            examples.get(row, ()),
+            [_positions(row, curves) | _numbers(comparison, row)],
+            examples[row.results[0]],
         )
 
     judges = sorted({row.point.judge for row in comparison.rows if row.point.judge})
     with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
         summary = pool.submit(
-            send, "summary", "summary", "summary", {"swept": comparison.keys, "judge": judges}, _curves(comparison)
+            send,
+            "summary",
+            "summary",
+            "summary",
+            {"swept": comparison.keys, "judge": judges},
+            _steps(comparison, curves),
         )
         list(pool.map(send_point, [row for row in comparison.rows if row.finished]))
         summary.result()

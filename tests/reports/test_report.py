@@ -1,11 +1,8 @@
 import csv
-import json
 import shutil
 
 import pytest
 from samples import write_folder
-
-HOSTILE = "<script>document.title='owned'</script><img src=x>"
 
 
 def test_a_moved_folder_alone_gives_the_same_report(run, cli, tmp_path):
@@ -77,54 +74,3 @@ def test_missing_and_damaged_points_are_named(run, cli, tmp_path, no_page):
     scores.write_text("".join(scores.read_text().splitlines(True)[:-1]))
     assert "scores.jsonl is missing or damaged" in cli("report", result.folder).err
     assert "holds no sweep.json" in cli("report", tmp_path).err
-
-
-@pytest.fixture
-def browse():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, trouble = browser.new_page(viewport={"width": 390, "height": 800}), []
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on(
-            "request",
-            lambda r: r.url.startswith(("data:", "blob:")) or r.is_navigation_request() or trouble.append(r.url),
-        )
-
-        def open_report(folder):
-            page.goto((folder / "report.html").as_uri())
-            return page
-
-        yield open_report
-        assert not trouble and "owned" not in page.title()
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
-
-
-@pytest.mark.slow
-def test_the_slider_changes_the_picture_and_file_names_stay_text(run, browse, tmp_path):
-    root = write_folder(tmp_path / "data", 1)
-    for folder in ("images", "labels"):
-        name = root / folder / f"{HOSTILE}.png"
-        name.parent.mkdir()
-        (root / folder / "0.png").rename(name)
-    page = browse(run("-m", "dataset=folder", "dataset.root=data", "schedule.apply=x0", "schedule.lam=0.7,1.0").folder)
-    page.wait_for_selector("body[data-shown='0 1']")
-    before = page.evaluate("document.getElementById('prediction').toDataURL()")
-    page.locator("#slider").press("ArrowLeft")
-    page.wait_for_selector("body[data-shown='0 0']")
-    assert page.evaluate("document.getElementById('prediction').toDataURL()") != before
-    assert page.inner_text("#value") == "lam = 0.7" and "missed" in page.inner_text("#outcome")
-    assert HOSTILE in page.inner_text("#photo")
-
-
-@pytest.mark.slow
-def test_prompts_and_reasoning_stay_text(run, browse, sd, judge, tmp_path):
-    (tmp_path / "p.jsonl").write_text(json.dumps({"prompt": f"{HOSTILE} $\\x$", "category": HOSTILE}))
-    judge.usual = f"{HOSTILE} Score: 3"
-    page = browse(run("-m", *sd, *judge, "dataset=prompts", "dataset.root=p.jsonl", "schedule.lam=1,1.2").folder)
-    page.locator("summary").first.click()
-    assert HOSTILE in page.inner_text("h3") and HOSTILE in page.inner_text("details")
-    assert page.locator(".pictures img").count() == 2

@@ -39,11 +39,11 @@ def offline_runs(folder):
     return runs
 
 
-def assert_dashboard_is_logged(cli, evaluator, runs):
+def assert_dashboard_is_logged(cli, evaluator, runs, *options):
     logged = {key.removesuffix("._type") for run in runs for step in run["history"] for key in step}
-    sections = json.loads(cli("dashboard", "--dry-run", "--evaluator", evaluator).out)["section"]["panelBankConfig"][
-        "sections"
-    ]
+    sections = json.loads(cli("dashboard", "--dry-run", "--evaluator", evaluator, *options).out)["section"][
+        "panelBankConfig"
+    ]["sections"]
     configs = [panel["config"] for section in sections for panel in section["panels"]]
     assert len(configs) >= 3
     for config in configs:
@@ -94,3 +94,20 @@ def test_a_wandb_failure_costs_no_result(run, cli):
     result = run("logger=wandb", "logger.project=not/allowed")
     assert "W&B failed" in result.err and result.column("pq")[0] > 0
     assert cli("report", result.folder, "--wandb").status == 1
+
+
+def test_curves_run_over_any_swept_key(run, cli):
+    result = run("-m", "logger=wandb", "sampler.steps=3,1,2", "dataset.limit=2")
+    runs = offline_runs(result.folder)
+    (summary,) = [run for run in runs if run["start"].job_type == "summary"]
+    curve = [(step["sampler_steps"], step["pq/sampler.steps"]) for step in summary["history"]]
+    assert curve == sorted(zip(result.column("sampler.steps"), result.column("pq"), strict=True))
+    defined = [
+        record.metric for record in records(next(summary["folder"].glob("*.wandb"))) if record.HasField("metric")
+    ]
+    assert ("pq/sampler.steps", "sampler_steps") in [(metric.name, metric.step_metric) for metric in defined]
+    assert_dashboard_is_logged(cli, "panoptic", runs, "--key", "sampler.steps")
+
+
+def test_an_unknown_dashboard_is_refused(cli):
+    cli("dashboard", "--dry-run", "--evaluator", "panoptc").refused("panoptc", "panoptic", "depth")

@@ -1,73 +1,205 @@
-"use strict";
-const element = (id) => document.getElementById(id);
-const { photos, series } = JSON.parse(element("data").textContent);
-const OPACITY = { matched: 0.75, plain: 0.75, false: 0.6, missed: 0.45, ignored: 0.25 };
-let latest = 0;
+// Finds, orders and shows single items. The controls' state is kept in the address, so Back and links restore it.
 
-async function inflate(text) {
-  const bytes = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return new Uint16Array(await new Response(stream).arrayBuffer());
+const element = (id) => document.getElementById(id);
+const TITLES = { prediction: "Prediction", truth: "Ground truth", error: "Error" };
+const state = new URLSearchParams(location.hash.includes("=") ? location.hash.slice(1) : "");
+
+function remember(values) {
+  for (const [id, value] of Object.entries(values)) state.set(id, value);
+  history.replaceState(null, "", `#${state}`);
 }
 
-// The photo in grey, with each segment in its colour and its mark as a pattern.
-function paint(canvas, picture, [width, height], map, colours, marks) {
-  const zoom = Math.ceil(384 / Math.max(width, height));
-  [canvas.width, canvas.height] = [width * zoom, height * zoom];
-  const context = canvas.getContext("2d", { willReadFrequently: true });
-  context.imageSmoothingEnabled = false;
-  context.drawImage(picture, 0, 0, canvas.width, canvas.height);
-  const image = context.getImageData(0, 0, canvas.width, canvas.height);
-  const pixels = image.data;
-  const at = (x, y) => map[Math.min(height - 1, Math.floor(y / zoom)) * width + Math.min(width - 1, Math.floor(x / zoom))];
-  for (let y = 0, offset = 0; y < canvas.height; y++) {
-    for (let x = 0; x < canvas.width; x++, offset += 4) {
-      const index = at(x, y), mark = marks[index - 1];
-      let colour = colours[index - 1] ?? [0, 0, 0], opacity = OPACITY[mark] ?? 0.35;
-      if (index !== at(x + 1, y) || index !== at(x, y + 1)) [colour, opacity] = [[255, 255, 255], 0.9];
-      else if (mark === "false" && (x + y) % 9 < 3) [colour, opacity] = [[200, 0, 0], 1];
-      else if (mark === "missed" && ((x >> 2) + (y >> 2)) % 2) [colour, opacity] = [[255, 230, 0], 1];
-      const grey = (pixels[offset] + pixels[offset + 1] + pixels[offset + 2]) / 3;
-      for (let c = 0; c < 3; c++) pixels[offset + c] = grey * (1 - opacity) + colour[c] * opacity;
+// Keeps the first of the `wanted` values that is still an option.
+function fill(select, options, ...wanted) {
+  select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+  select.value = wanted.find((value) => options.some(([own]) => `${own}` === `${value}`)) ?? options[0]?.[0];
+}
+
+// The curve, order, category and search of one section.
+class Filters {
+  constructor(prefix, changed) {
+    this.data = JSON.parse(element(`${prefix}data`).textContent);
+    this.controls = Object.fromEntries(["series", "order", "category", "search"].map((id) => [id, element(prefix + id)]));
+    this.count = element(`${prefix}count`);
+    const { series, order, category, search } = this.controls, { curves, items } = this.data;
+    const winner = curves.findIndex((curve) => curve.stops.some((stop) => stop.best));
+    fill(series, curves.map((curve, number) => [number, curve.name]), state.get(series.id), winner);
+    this.fillOrders(state.get(order.id));
+    const categories = [...new Set(items.map((item) => item.category).filter(Boolean))].sort();
+    fill(category, [["", "All"], ...categories.map((name) => [name, name])], state.get(category.id));
+    category.parentElement.hidden = !categories.length;
+    search.value = state.get(search.id) ?? "";
+    for (const [id, control] of Object.entries(this.controls)) {
+      control.addEventListener("input", () => {
+        if (id === "series") this.fillOrders(order.value);
+        changed(id);
+      });
     }
   }
-  context.putImageData(image, 0, 0);
-}
 
-async function show() {
-  const turn = ++latest;
-  const photo = photos[element("photo").selectedIndex], curve = series[element("series").selectedIndex];
-  element("slider").max = curve.stops.length - 1;
-  const [value, row] = curve.stops[element("slider").value], view = photo.views[row];
-  element("value").textContent = `${curve.knob} = ${value}`;
-  document.querySelector(".panels").style.visibility = view ? "" : "hidden";
-  if (!view) {
-    element("outcome").textContent = "This photo is not among this point's items.";
-    return;
+  get curve() {
+    return this.data.curves[this.controls.series.value];
   }
-  const picture = new Image();
-  picture.src = photo.pictures[view.haze];
-  const [predicted, truth] = await Promise.all([inflate(view.prediction.map), photo.truth && inflate(photo.truth.map), picture.decode()]);
-  if (turn !== latest) return;
-  element("picture").src = picture.src;
-  element("picture").classList.toggle("small", photo.size[0] <= 128);
-  paint(element("prediction"), picture, photo.size, predicted, view.prediction.colours, view.prediction.marks);
-  element("truth-panel").hidden = !truth;
-  if (truth) paint(element("truth"), picture, photo.size, truth, photo.truth.colours, view.trueMarks);
-  element("outcome").textContent = view.text;
-  document.body.dataset.shown = `${element("photo").selectedIndex} ${row}`;
+
+  // The stop by whose changes the items are ordered, if they are.
+  get orderedBy() {
+    return this.curve.stops.find((stop) => stop.changes && stop.value === this.controls.order.value.slice("gain ".length));
+  }
+
+  get values() {
+    return Object.fromEntries(Object.values(this.controls).map((control) => [control.id, control.value]));
+  }
+
+  fillOrders(wanted) {
+    const { axis, stops, featured } = this.curve;
+    const options = stops.filter((stop) => stop.changes).flatMap(({ value }) => [
+      [`gain ${value}`, `Most helped by ${axis}=${value}`],
+      [`loss ${value}`, `Most hurt by ${axis}=${value}`],
+    ]);
+    fill(this.controls.order, [...options, ["id", "By id"]], wanted, `gain ${stops[featured]?.value}`);
+    this.controls.order.parentElement.hidden = !options.length;
+  }
+
+  // The items that pass, in order, each with its number and its rank among all of the sweep's items.
+  listed() {
+    const { items, total, noun, rows } = this.data, { order, category, search } = this.controls;
+    const stop = this.orderedBy, words = search.value.toLowerCase().split(/\s+/);
+    const entries = items.map((item, number) => {
+      const [change, gain, loss] = stop?.changes[number] ?? [];
+      const rank = order.value.startsWith("gain") ? gain : loss;
+      const label = rank ? `${rank}. ${item.title} (${stop.metric} ${change})` : item.title + (stop ? " (no score to compare)" : "");
+      return { item, number, label, rank: rank ?? total + 1 };
+    });
+    const found = entries
+      .filter(({ item }) => ["", item.category].includes(category.value) && words.every((word) => item.title.toLowerCase().includes(word)))
+      .sort((one, other) => one.rank - other.rank);
+    const some = `${items.length} of ${total.toLocaleString("en")} ${noun}`;
+    const which = this.data.curves.some((curve) => curve.featured !== null) ? ": those helped and hurt most. A number is the rank among all" : ": the first";
+    this.count.textContent = [
+      items.length < total ? `This page holds ${some}${which}.` : `This page holds all ${total} ${noun}.`,
+      found.length < items.length ? `${found.length} found.` : "",
+      stop ? `Changes are from ${rows[this.curve.reference].name}.` : "",
+      rows[this.curve.reference].seed,
+    ].filter(Boolean).join(" ");
+    return found;
+  }
 }
 
-function step(by) {
-  element("photo").selectedIndex = (element("photo").selectedIndex + by + photos.length) % photos.length;
+function photoViewer() {
+  const [photo, slider] = [element("photo"), element("slider")];
+  const filters = new Filters("", changed), { items, rows, texts } = filters.data;
+  let latest = 0, stop;
+
+  // To the stop of this value, or of the nearest number, or else to the one that the order is by.
+  function slideTo(value) {
+    const { stops } = filters.curve, gap = (other) => (other.value === value ? -1 : Math.abs(other.value - value));
+    const nearest = stops.filter((other) => !Number.isNaN(gap(other))).sort((one, other) => gap(one) - gap(other))[0];
+    slider.max = stops.length - 1;
+    slider.value = Math.max(0, stops.indexOf(nearest ?? filters.orderedBy));
+  }
+
+  function list(...wanted) {
+    fill(photo, filters.listed().map(({ number, label }) => [number, label]), ...wanted);
+  }
+
+  function changed(id) {
+    if (id === "series") slideTo(slider.ariaLabel === filters.curve.axis ? stop.value : undefined);
+    if (id === "order" && filters.orderedBy) slideTo(filters.orderedBy.value);
+    list(id === "order" ? null : photo.value);
+    showAndRemember();
+  }
+
+  // Beside the slider's point stands the reference; or, beside the reference, the point that the order is by.
+  function figures(item, view) {
+    const { reference } = filters.curve, other = stop.row === reference ? filters.orderedBy?.row : reference, before = item.views[other];
+    const [prediction, ...others] = view.panels, seen = texts[view.photo];
+    return Promise.all([
+      ...(before ? [panelFigure("other", `At ${rows[other].name}:`, { ...before.panels[0], caption: null }, texts[before.photo], texts)] : []),
+      panelFigure("prediction", `At ${rows[stop.row].name}.`, prediction, seen, texts),
+      ...others.map((panel) => panelFigure(panel.name, `${TITLES[panel.name]}.`, panel, seen, texts)),
+      panelFigure("picture", "What the model saw.", { picture: view.photo }, seen, texts),
+    ]).then((all) => {
+      if (before) all[0].lastChild.append(before.text);
+      return all;
+    });
+  }
+
+  async function show() {
+    const turn = ++latest, { axis, stops } = filters.curve;
+    stop = stops[slider.value];
+    element("value").textContent = slider.ariaValueText = `${axis} = ${stop.value}`;
+    slider.ariaLabel = axis;
+    const item = items[photo.value], view = item?.views[stop.row], change = stop.changes?.[photo.value];
+    const shown = view ? await figures(item, view) : [];
+    if (turn !== latest) return;
+    element("panels").replaceChildren(...shown);
+    const nothing = item ? "This photo is not among this point's items." : "No photo fits the search.";
+    element("outcome").textContent = view ? `${item.title}: ${view.text}${change ? `; change in ${stop.metric} ${change[0]}` : ""}` : nothing;
+    document.body.dataset.shown = `${photo.selectedIndex} ${stop.row}`;
+  }
+
+  function showAndRemember() {
+    show();
+    remember({ ...filters.values, photo: photo.value, slider: stop.value });
+  }
+
+  for (const [id, by] of [["previous", -1], ["next", 1]]) {
+    element(id).addEventListener("click", () => {
+      photo.selectedIndex = (photo.selectedIndex + by + photo.length) % photo.length;
+      showAndRemember();
+    });
+  }
+  for (const control of [photo, slider]) control.addEventListener("input", showAndRemember);
+  const { stops, reference } = filters.curve;
+  slideTo(state.get("slider") ?? (stops.find((one) => one.best) ?? stops.find((one) => one.row === reference))?.value);
+  list(state.get("photo"));
   show();
 }
 
-photos.forEach((photo, rank) => element("photo").add(new Option(`${rank + 1}. ${photo.id}`)));
-series.forEach((curve) => element("series").add(new Option(curve.name)));
-element("slider").max = series[0].stops.length - 1;
-element("slider").value = Math.max(0, series[0].stops.findIndex(([value]) => value === 1));
-for (const id of ["photo", "series", "slider"]) element(id).addEventListener("input", show);
-element("previous").addEventListener("click", () => step(-1));
-element("next").addEventListener("click", () => step(1));
-show();
+function pictureStrips() {
+  const filters = new Filters("pictures-", changed), { rows, texts } = filters.data;
+
+  function cell(item, stop) {
+    const view = item.views[stop.row], name = `${filters.curve.axis}=${stop.value}`;
+    const caption = make("figcaption", {}, make("b", {}, name), " ", view?.text ?? "");
+    if (!view?.panels) {
+      const why = view ? "Blanked by the safety checker" : "Not among this point's items";
+      return make("figure", {}, make("div", { className: "blanked" }, why), caption);
+    }
+    const image = make("img", { loading: "lazy", src: texts[view.panels[0].picture], alt: `${item.title}, at ${name}` });
+    image.addEventListener("load", () => image.classList.toggle("small", image.naturalWidth <= 64));
+    if (view.reasoning.length) {
+      const paragraphs = view.reasoning.map(([turn, text]) => make("p", {}, make("b", {}, `${turn}:`), " ", text));
+      caption.append(make("details", {}, make("summary", {}, `Reasoning of ${rows[stop.row].judge}`), ...paragraphs));
+    }
+    return make("figure", {}, image, caption);
+  }
+
+  function show() {
+    const { stops } = filters.curve;
+    const strips = filters.listed().map(({ item, label }) => {
+      const heading = make("h3", {}, label, " ", make("span", { className: "quiet" }, item.category));
+      return make("article", {}, heading, make("div", { className: "pictures" }, ...stops.map((stop) => cell(item, stop))));
+    });
+    element("strips").style.setProperty("--columns", stops.length);
+    element("strips").replaceChildren(...strips);
+  }
+
+  function changed() {
+    show();
+    remember(filters.values);
+  }
+
+  show();
+}
+
+// A jump within the page leaves the address, and so the controls' state, as it is.
+for (const link of document.querySelectorAll("nav > a")) {
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    document.querySelector(link.hash).scrollIntoView();
+  });
+}
+addEventListener("hashchange", () => location.reload());
+if (element("photos")) photoViewer();
+if (element("pictures")) pictureStrips();

@@ -31,9 +31,12 @@ def _colour_numbers(ids: IdMap, truth: IdMap | None) -> dict[int, int]:
 
 
 def _panel(name: str, caption: str, ids: IdMap, regions: Mapping[int, Region]) -> Panel:
-    listed = sorted(regions)
-    numbers = np.searchsorted(np.array([VOID, *listed], ids.dtype), ids).astype(np.min_scalar_type(len(listed)))
-    return Panel(name, caption, numbers, [regions[id_] for id_ in listed])
+    """Looks up runs of equal pixels, which are far fewer than the pixels."""
+    listed, flat = sorted(regions), ids.ravel()
+    starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+    numbers = np.searchsorted([VOID, *listed], flat[starts]).astype(np.min_scalar_type(len(listed)))
+    pixels = np.repeat(numbers, np.diff(starts, append=len(flat))).reshape(ids.shape)
+    return Panel(name, caption, pixels, [regions[id_] for id_ in listed])
 
 
 def _matching(details: Any) -> Matching | None:

@@ -1,0 +1,2 @@
+_target_: standins.Blots
+takes: prompt

@@ -1,0 +1,2 @@
+_target_: standins.Cheat
+root: ${dataset.root}

@@ -1,0 +1,350 @@
+"""A reader's jobs, done on report.html in Chromium."""
+
+import json
+import re
+import shutil
+import subprocess
+import tarfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import ROOT
+from PIL import Image
+from samples import write_folder
+
+from noiseknob.datasets.images import read_ids
+
+pytestmark = pytest.mark.slow
+HOSTILE = "<script>document.title='owned'</script><img src=x>"
+STANDINS = ["--config-dir", Path(__file__).with_name("standins")]
+BLOTS = [*STANDINS, "model=blots", "evaluator=redness", "dataset=prompts", "dataset.root=p.jsonl"]
+PHONE, LAPTOP = {"width": 390, "height": 800}, {"width": 1280, "height": 800}
+RED, YELLOW, BLACK, WHITE = (210, 0, 0), (255, 225, 0), (20, 20, 20), (255, 255, 255)
+AXES = ("x", "width"), ("y", "height")
+OFFLINE = [
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"),
+    "--no-first-run",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+
+
+@pytest.fixture
+def browse(browser):
+    """Opens a folder's page. It may log nothing, fetch nothing, and be no wider than the screen."""
+    page, trouble = browser.new_page(viewport=PHONE), []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on(
+        "request", lambda r: r.url.startswith(("data:", "blob:")) or r.is_navigation_request() or trouble.append(r.url)
+    )
+
+    def open_report(folder, screen=PHONE):
+        page.set_viewport_size(screen)
+        page.goto((Path(folder).absolute() / "report.html").as_uri())
+        page.wait_for_selector("body[data-plotted]")
+        if page.locator("#photos").count():
+            page.wait_for_selector("body[data-shown]")
+        return page
+
+    yield open_report
+    assert not trouble and "owned" not in page.title()
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0 || !image.complete)")
+    page.close()
+
+
+def shown_after(page, action, *arguments, **options):
+    page.evaluate("delete document.body.dataset.shown")
+    action(*arguments, **options)
+    page.wait_for_selector("body[data-shown]")
+
+
+def choose(page, control, label):
+    shown_after(page, page.select_option, control, label=label)
+
+
+def canvas(page, name):
+    script = "(c) => [c.height, c.width, [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data].join()]"
+    rows, cols, pixels = page.eval_on_selector(f"#{name}", script)
+    return np.array(pixels.split(","), int).reshape(rows, cols, 4)[..., :3]
+
+
+def share_of(pixels, colour):
+    return (np.abs(pixels - colour).max(-1) <= 28).mean()
+
+
+def downloaded(page, locator):
+    with page.expect_download() as download:
+        locator.click()
+    return Path(download.value.path()).read_bytes()
+
+
+def write_prompts(prompts):
+    Path("p.jsonl").write_text("\n".join(json.dumps({"prompt": text, "category": kind}) for text, kind in prompts))
+
+
+def pq_of(result, number):
+    return {r["id"]: 100 * r["iou_sum"] / (r["tp"] + r["fp"] / 2 + r["fn"] / 2) for r in result.scores(number)}
+
+
+def test_photos_come_by_gain_and_by_loss_and_the_page_says_how_many(run, browse, monkeypatch):
+    monkeypatch.setattr("noiseknob.execution.gallery.MAX_PHOTOS", 24)
+    result = run("-m", "schedule.lam=1.0,1.5", "dataset.limit=40")
+    before, after = pq_of(result, 0), pq_of(result, 1)
+    change = {id_: after[id_] - before[id_] for id_ in before}
+    page = browse(result.folder)
+    assert "24 of 40 photos" in page.inner_text("#count")
+    for order, sign in (("hurt", 1), ("helped", -1)):
+        choose(page, "#order", f"Most {order} by lam=1.5")
+        top = sorted(change, key=lambda id_: sign * change[id_])[:10]
+        expected = [f"{rank}. {id_} (pq {change[id_]:+.2f})" for rank, id_ in enumerate(top, start=1)]
+        assert page.locator("#photo option").all_inner_texts()[:10] == expected
+        assert page.inner_text("#value") == "lam = 1.5"
+        assert re.fullmatch(
+            rf"{top[0]}: .*change in pq {re.escape(f'{change[top[0]]:+.2f}')}", page.inner_text("#outcome")
+        )
+    shown_after(page, page.fill, "#search", "no such photo")
+    assert "No photo" in page.inner_text("#outcome")
+
+
+def test_the_slider_changes_the_picture_and_file_names_stay_text(run, browse, tmp_path):
+    root = write_folder(tmp_path / "data", 1)
+    for folder in ("images", "labels"):
+        name = root / folder / f"{HOSTILE}.png"
+        name.parent.mkdir()
+        (root / folder / "0.png").rename(name)
+    page = browse(run("-m", "dataset=folder", "dataset.root=data", "schedule.apply=x0", "schedule.lam=0.7,1.0").folder)
+    page.wait_for_selector("body[data-shown='0 1']")
+    before = page.evaluate("document.getElementById('prediction').toDataURL()")
+    page.get_by_role("slider", name="lam").press("ArrowLeft")
+    page.wait_for_selector("body[data-shown='0 0']")
+    assert page.evaluate("document.getElementById('prediction').toDataURL()") != before
+    assert page.inner_text("#value") == "lam = 0.7" and "missed" in page.inner_text("#outcome")
+    assert HOSTILE in page.inner_text("#photo")
+
+
+def test_back_restores_the_controls_and_the_picture(run, browse, tmp_path):
+    page = browse(run("-m", "schedule.lam=1.0,1.2,1.5").folder)
+    choose(page, "#order", "Most hurt by lam=1.5")
+    shown_after(page, page.select_option, "#photo", index=3)
+    shown_after(page, page.press, "#slider", "ArrowLeft")
+
+    def seen():
+        values = [page.input_value(control) for control in ("#order", "#photo", "#slider")]
+        return values, page.inner_text("#outcome"), page.evaluate("document.getElementById('prediction').toDataURL()")
+
+    before = seen()
+    page.get_by_role("link", name="Tables").click()
+    (tmp_path / "other.html").write_text("<link rel=icon href=data:,>")
+    page.goto((tmp_path / "other.html").as_uri())
+    page.go_back()
+    page.wait_for_selector("body[data-shown]")
+    assert seen() == before and page.inner_text("#value") == "lam = 1.2"
+    assert page.inner_text("#outcome").partition(":")[0] in page.inner_text("#photo option:checked")
+
+
+def test_rivals_say_whether_lam_wins_and_stay_readable(run, browse):
+    page = browse(run("experiment=rivals").folder)
+    assert re.match("lam (does not win|ranks first)", page.locator("#findings li").first.inner_text())
+    ranked = [row.split("\t") for row in page.locator("table").first.locator("tbody tr").all_inner_texts()]
+    knobs, gains = [row[0].strip() for row in ranked], [float(row[-1].split()[0]) for row in ranked]
+    assert {"lam", "eps_scale", "tsr_k", "count_th"} <= set(knobs) and gains == sorted(gains, reverse=True)
+    assert page.locator("#ranking .bars .point").count() == len(ranked)
+
+    measured = page.locator(".scroll").nth(1)
+    measured.evaluate("(box) => box.scrollLeft = box.scrollWidth")
+    names = measured.locator("td.name")
+    assert len(set(names.all_inner_texts())) == 21 and "eps_scale=0.8" in names.all_inner_texts()
+    assert 0 <= names.last.bounding_box()["x"] < 30
+
+    boxes = [label.bounding_box() for label in page.locator("#precision_recall .textpoint text").all()]
+    assert len(boxes) > 1
+    for n, one in enumerate(boxes):
+        for other in boxes[:n]:
+            apart = [max(one[at] - other[at] - other[size], other[at] - one[at] - one[size]) for at, size in AXES]
+            assert max(apart) >= 0
+
+    choose(page, "#order", "Most helped by lam=1.1")
+    choose(page, "#series", "lam, apply=x0")
+    assert page.inner_text("#value") == "lam = 1.1" and page.input_value("#slider") == "3"  # It was the third stop.
+
+
+def test_figures_answer_the_pointer_and_download_with_the_tables(run, cli, browse):
+    result = run("-m", "schedule.lam=1.0,1.3")
+    page, pq = browse(result.folder, LAPTOP), f"{result.column('pq')[1]:.2f}"
+    page.locator("#curve_pq .point").last.hover(force=True)
+    assert f"pq {pq}" in page.locator("#curve_pq .hovertext").text_content()
+    assert b"<svg" in downloaded(page, page.locator("#curve_pq").get_by_role("button", name="SVG"))
+    assert downloaded(page, page.locator("#snr").get_by_role("button", name="PNG")).startswith(b"\x89PNG")
+    assert pq in downloaded(page, page.locator("#tables").get_by_role("link", name="Markdown").first).decode()
+
+    assert cli("report", result.folder, "--columns", "pq,delta_recall").status == 0
+    page = browse(result.folder, LAPTOP)
+    for name, form, file in (("curve_pq", "PDF", "figures/curve_pq.pdf"), ("downloads", "LaTeX", "table.tex")):
+        link = page.locator(f"#{name}").get_by_role("link", name=form)
+        assert downloaded(page, link) == (result.folder / file).read_bytes()
+    assert r"$\lambda$ & PQ & $\Delta$ recall \\" in (result.folder / "table.tex").read_text()
+
+
+def test_the_tables_for_a_paper_compile(run, cli, browse, tmp_path):
+    names = ["a_b%c$d&e#f^g~h", "x\\input{y} <|> -1"]
+    for name in names:
+        write_folder(tmp_path / name, 2)
+    roots = ",".join(f"'{name}'" for name in names)
+    result = run("-m", "dataset=folder", f"dataset.root={roots}", "schedule.lam=1.0,1.3")
+    assert cli("report", result.folder).status == 0
+    page = browse(result.folder)
+    tables = [downloaded(page, link).decode() for link in page.get_by_role("link", name="LaTeX").all()]
+    assert len(tables) == 3 and tables[0] == (result.folder / "table.tex").read_text()
+    body = "\n\n".join(tables)
+    Path("paper.tex").write_text(
+        f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{body}\\end{{document}}"
+    )
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_header_names_the_command_the_settings_and_the_baseline(run, cli, browse):
+    fixed = ["dataset.haze=0.1", "schedule.apply=x0", "evaluator.count_th=40"]
+    result = run("-m", "schedule.lam=1.0,1.1,1.2", *fixed)
+    page = browse(result.folder)
+    assert set(fixed) <= set(page.inner_text("#settings").split()) and page.inner_text("#baseline") == "lam=1.0"
+    assert re.match("noiseknob run .*schedule.lam=1.0,1.1,1.2 dataset.haze=0.1", page.inner_text(".command"))
+    cli("report", result.folder, "--baseline", "schedule.lam=1.1")
+    page = browse(result.folder)
+    assert page.inner_text("#baseline") == "lam=1.1" and "Changes are from lam=1.1" in page.inner_text("#count")
+
+
+@pytest.mark.parametrize("key", ["evaluator.count_th", "sampler.steps"])
+def test_any_key_swept_alone_is_on_the_axis_and_the_slider(run, browse, key):
+    result = run("-m", f"{key}=9,2,5")
+    page, pq = browse(result.folder), result.column("pq")
+    assert page.text_content("#curve_pq .xtitle") == key
+    drawn = page.eval_on_selector("#curve_pq .chart", "(chart) => [chart.data[0].x, chart.data[0].y]")
+    assert drawn == [[2, 5, 9], [pq[1], pq[2], pq[0]]]
+    shown_after(page, page.get_by_role("slider", name=key).press, "End")
+    assert page.inner_text("#value") == f"{key} = 9"
+
+
+def test_errors_are_compared_within_one_level_of_haze(run, browse):
+    page = browse(run("experiment=table3", "model=mini", "dataset=scenes", "dataset.limit=2", "sampler.steps=2").folder)
+    for name, haze in (("errors_by_size", 0.0), ("errors_by_size_last", 0.15)):
+        assert f"at dataset.haze={haze}:" in page.inner_text(f"#{name} figcaption")
+        assert page.locator(f"#{name} .legendtext").all_text_contents() == ["lam=1.0", "lam=1.5"]
+    choose(page, "#series", "dataset.haze, lam=1.0")
+    clear = page.get_attribute("#picture", "src")
+    shown_after(page, page.press, "#slider", "Home")
+    assert page.get_attribute("#picture", "src") != clear
+
+
+def test_the_shown_seed_is_named_and_an_ensemble_shows_its_votes(run, browse):
+    page = browse(run("-m", "sampler.seed=7,3", "schedule.lam=1.0,1.3", "sampler.ensemble=3", "dataset.limit=2").folder)
+    assert "Seed 3 is shown, the first of 2" in page.inner_text("#count")
+    page.evaluate("""() => {
+        window.written = [];
+        const { fillText } = CanvasRenderingContext2D.prototype;
+        CanvasRenderingContext2D.prototype.fillText = function (...all) {
+            written.push(all[0]);
+            fillText.apply(this, all);
+        };
+    }""")
+    shown_after(page, page.click, "#next")
+    assert "100%" in (written := set(page.evaluate("written"))) and written <= {"100%", "67%", ""}
+    assert "share of the votes" in page.inner_text("#panels")
+
+
+def test_coco_photos_show_false_and_missed_segments_and_spare_crowds(run, browse, reference):
+    root = reference / "coco_val_subset"
+    result = run("-m", *STANDINS, "model=cheat", "dataset=coco", f"dataset.root={root}", "schedule.lam=1.0,1.3")
+    page, annotations = browse(result.folder), json.loads((root / "annotations/panoptic_val2017.json").read_text())
+    shown_after(page, page.fill, "#search", "142238")
+    shown_after(page, page.press, "#slider", "Home")
+    number, scores = next((n, row) for n, row in enumerate(result.scores()) if "142238" in row["id"])
+    assert f"{scores['tp']} matched, {scores['fp']} false, {scores['fn']} missed" in page.inner_text("#outcome")
+
+    def resized(ids, like):
+        return np.asarray(Image.fromarray(ids.astype(np.int32)).resize(like.shape[1::-1], Image.Resampling.NEAREST))
+
+    details = json.loads((result.point() / "details.jsonl").read_text().splitlines()[number])
+    segments = next(entry["segments_info"] for entry in annotations["annotations"] if entry["image_id"] == 142238)
+    crowds, truth = [segment["id"] for segment in segments if segment["iscrowd"]], canvas(page, "truth")
+    true_ids = resized(read_ids(root / "annotations/panoptic_val2017/000000142238.png"), truth)
+    assert crowds and details["missed"] and share_of(truth[np.isin(true_ids, crowds)], YELLOW) < 0.02
+    # Both tones of a mark are there, whatever the segment's own colour.
+    assert min(share_of(truth[np.isin(true_ids, details["missed"])], tone) for tone in (YELLOW, BLACK)) > 0.2
+    prediction = canvas(page, "prediction")
+    with zipfile.ZipFile(result.point() / "predictions.zip") as archive:
+        ids = resized(np.asarray(Image.open(archive.open(scores["file"]))), prediction)
+    assert min(share_of(prediction[np.isin(ids, details["false"])], tone) for tone in (RED, WHITE)) > 0.2
+
+
+def test_every_prompt_is_found_by_search_and_category(run, browse):
+    prompts = [(f"prompt {n:03d} {'unscored' * (n == 0)}".strip(), f"kind {n % 11}") for n in range(200)]
+    write_prompts(prompts)
+    result = run("-m", *BLOTS, "schedule.lam=1.0,1.2", "dataset.limit=null", "runtime.batch_size=100")
+    page = browse(result.folder)
+    assert "all 200 prompts" in page.inner_text("#pictures-count") and page.locator("#strips img").count() == 400
+    for order, sign in (("helped", 1), ("hurt", -1)):  # Less is better.
+        page.select_option("#pictures-order", label=f"Most {order} by lam=1.2")
+        *scored, last = page.locator("#strips h3").all_text_contents()
+        changes = [sign * float(re.search(r"redness (\S+)\)", text)[1]) for text in scored]
+        assert changes == sorted(changes) and "prompt 000 unscored (no score to compare)" in last
+    page.fill("#pictures-search", "PROMPT 137")
+    assert "prompt 137" in page.inner_text("#strips") and page.locator("#strips h3").count() == 1
+    page.fill("#pictures-search", "")
+    page.select_option("#pictures-category", "kind 10")
+    assert page.locator("#strips h3").count() == sum(kind == "kind 10" for _, kind in prompts)
+
+
+def test_prompts_and_reasoning_stay_text_and_keep_their_lines(run, browse, sd, judge):
+    write_prompts([(f"{HOSTILE} $\\x$", HOSTILE)])
+    judge.usual = f"{HOSTILE}\nA second line.\nScore: 3"
+    page = browse(run("-m", *sd, *judge, "dataset=prompts", "dataset.root=p.jsonl", "schedule.lam=1,1.2").folder)
+    page.locator("summary").first.click()
+    assert HOSTILE in page.inner_text("h3") and f"{HOSTILE}\nA second line.\n" in page.inner_text("details")
+    assert page.locator(".pictures img").count() == 2
+
+
+def test_blanked_pictures_are_named_and_have_no_change(run, browse, prompts, judge, tmp_path):
+    from tiny_sd import save_pipeline
+
+    model = save_pipeline(tmp_path / "sd", flag_above=-2)
+    page = browse(run("-m", *model, *prompts, *judge, "model.safety_checker=false,true").folder)
+    assert page.locator(".blanked").all_inner_texts() == ["Blanked by the safety checker"] * 2
+    assert page.locator("#strips img").count() == 2
+    assert all("no score to compare" in text for text in page.locator("#strips h3").all_inner_texts())
+
+
+def test_a_label_stays_text_in_a_chart_and_no_other_script_runs(run, browse, tmp_path):
+    name = "<b>bold<br><a href=x>&amp;"
+    for root in (name, "plain"):
+        write_folder(tmp_path / root, 2)
+    folder = run("-m", "dataset=folder", f"dataset.root='{name}',plain", "schedule.lam=1.0,1.3").folder
+    page = browse(folder)
+    assert any(name in text for text in page.locator("#curve_pq .legendtext").all_text_contents())
+
+    other = page.context.browser.new_page()
+    html = (folder / "report.html").read_text()
+    (folder / "edited.html").write_text(html.replace("<body>", "<body><script>document.title='owned'</script>", 1))
+    other.goto((folder / "edited.html").as_uri())
+    assert "owned" not in other.title()
+    other.close()
+
+
+@pytest.mark.parametrize(("name", "shows"), [("photos", "#truth"), ("pictures", "#strips img"), ("plugin", "#plots")])
+def test_folders_of_the_first_release_open(cli, browse, tmp_path, name, shows):
+    with tarfile.open(ROOT / "tests/fixtures/format1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert cli("report", f"sweeps/{name}").status == 0
+    assert browse(f"sweeps/{name}").locator(shows).first.is_visible()
