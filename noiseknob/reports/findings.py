@@ -41,10 +41,6 @@ def unfinished(comparison: Comparison) -> list[str]:
     ]
 
 
-def controls_of(row: Row) -> list[dict[str, float]]:
-    return [{"key": c.key, "value": c.value} | c.metrics for c in row.controls]  # type: ignore[misc]
-
-
 def _of(comparison: Comparison, family: list[Row], text: str) -> str:
     where = describe(comparison.shared_by(family))
     return f"{where}: {text}" if where else text

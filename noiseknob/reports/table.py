@@ -16,8 +16,8 @@ class Table(NamedTuple):
     cells: list[dict[str, str]]  # A dict for each row, from heading to text.
     key_columns: int  # How many leading columns name a row.
 
-    def text(self, style: str = "simple") -> str:
-        return tabulate(self.cells, "keys", style, disable_numparse=True, stralign="right")
+    def text(self) -> str:
+        return tabulate(self.cells, "keys", disable_numparse=True, stralign="right")
 
     def markdown(self) -> str:
         headings = [_worded(heading, {"lam": "λ", "delta": "Δ"}, _markdown) for heading in self._headings()]
