@@ -29,11 +29,11 @@ def rescale(scheduler: SchedulerT, lam: float) -> SchedulerT:
     plain = _without_knob(scheduler)
     if lam == 1:
         return plain
+    plain.register_to_config(**{_ORIGINAL: _changed_by_knob(plain)})
     if not _table_holds_knob(plain, solver):
-        result = rebuilt(plain)
-        Turned(result, plain, solver, schedule)
-        _forbid_rebuilding(result)
-        return result
+        Turned(plain, solver, schedule)
+        _forbid_rebuilding(plain)
+        return plain
 
     wanted = power(plain.alphas_cumprod.double().numpy(), lam)
     result = rebuilt(plain, **table_settings(wanted))
@@ -41,7 +41,7 @@ def rescale(scheduler: SchedulerT, lam: float) -> SchedulerT:
         raise ValueError(f"cannot rescale {type(plain).__name__}: its float32 betas cannot hold the table at lam {lam}")
     # These look labels up in the table, for midpoints or for the caller's sigmas, and would find others in the new one.
     if not solver.labelled or "sigmas" in inspect.signature(plain.set_timesteps).parameters:
-        Turned(result, plain, solver, schedule)
+        Turned(result, solver, schedule, plain.alphas_cumprod)
     return result
 
 
@@ -63,13 +63,16 @@ def _options(scheduler: Any) -> dict[str, Any]:
 
 
 def _without_knob(scheduler: Any) -> Any:
-    options, original = _options(scheduler), scheduler.config.get(_ORIGINAL)
-    if not original and "trained_betas" in options:
-        betas = None if options["trained_betas"] is None else list(map(float, options["trained_betas"]))
-        original = {"trained_betas": betas, "rescale_betas_zero_snr": options.get("rescale_betas_zero_snr", False)}
-    elif not original:
-        original = {"sigma_max": options["sigma_max"]} if "sigma_max" in options else {}
-    return rebuilt(scheduler, **original, **{_ORIGINAL: original})
+    original = scheduler.config.get(_ORIGINAL)
+    return rebuilt(scheduler, **original, **{_ORIGINAL: None}) if original else rebuilt(scheduler)
+
+
+def _changed_by_knob(scheduler: Any) -> dict[str, Any]:
+    options = _options(scheduler)
+    if "trained_betas" not in options:
+        return {"sigma_max": options["sigma_max"]} if "sigma_max" in options else {}
+    betas = None if options["trained_betas"] is None else list(map(float, options["trained_betas"]))
+    return {"trained_betas": betas, "rescale_betas_zero_snr": options.get("rescale_betas_zero_snr", False)}
 
 
 def _table_holds_knob(scheduler: Any, solver: Solver) -> bool:

@@ -14,6 +14,8 @@ from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.solvers import PURE_NOISE, Solver, is_ranged, solver_of, step_inputs
 from noiseknob.schedules.tables import TRAIN_STEPS, Table
 
+_SET_BY_METHODS = ("_shift", "_scale_factors", "_upscale_mode")  # Settings of flow schedulers that no config holds.
+
 
 class KnobError(ValueError):
     """A knob would do nothing to a scheduler, or something else than it should."""
@@ -24,9 +26,14 @@ def solver_in(scheduler: Any) -> Solver | None:
 
 
 def rebuilt(scheduler: Any, **settings: Any) -> Any:
-    """A new scheduler of the same class. `from_config` skips what is listed as left at its default."""
-    defaults = [key for key in scheduler.config.get("_use_default_values", ()) if key not in settings]
-    return type(scheduler).from_config({**scheduler.config, **settings, "_use_default_values": defaults})
+    """A new scheduler of the same class."""
+    config, parameters = {**scheduler.config, **settings}, inspect.signature(type(scheduler).__init__).parameters
+    # `from_config` skips what is listed as left at its default, though a pipeline may have changed it since.
+    listed = [key for key in config.get("_use_default_values", ()) if key not in settings]
+    defaults = [key for key in listed if key not in parameters or config[key] == parameters[key].default]
+    new = type(scheduler).from_config(config | {"_use_default_values": defaults})
+    vars(new).update({name: value for name, value in vars(scheduler).items() if name in _SET_BY_METHODS})
+    return new
 
 
 def table_settings(table: Table) -> dict[str, Any]:
@@ -48,32 +55,39 @@ def _array(values: Any) -> Table:
 
 
 class Turned:
-    """Makes `scheduler` follow `schedule`. `plain` is its twin with no knob, which picks the labels and levels."""
+    """Makes a scheduler follow a schedule, in place. `table` is its plain `alpha_bar`, if it now holds another."""
 
-    def __init__(self, scheduler: Any, plain: Any, solver: Solver, schedule: Schedule) -> None:
-        self.scheduler, self.plain, self.solver, self.schedule = scheduler, plain, solver, schedule
-        self._unchecked: Tensor | None = None  # The sigmas that were set, until the first step.
-        if "alphas_cumprod" in vars(plain) and solver.form != "flow":
-            self._set_table()
-        if "sigma_data" in inspect.signature(type(plain).__init__).parameters:  # EDM scales the first noise by this.
-            scheduler.register_to_config(sigma_max=float(self._stepping(torch.tensor([plain.config.sigma_max]))))
+    def __init__(self, scheduler: Any, solver: Solver, schedule: Schedule, table: Tensor | None = None) -> None:
+        self.scheduler, self.solver, self.schedule = scheduler, solver, schedule
+        self.name = type(scheduler).__name__
+        self._table: Any = vars(scheduler).get("alphas_cumprod") if table is None else table
+        self._sigmas: Any = None  # The plain ones of the steps that are laid out.
+        self._unchecked: Tensor | None = None  # Those that took their place, until the first step.
+        self._sigma_max = scheduler.config.sigma_max if hasattr(scheduler, "precondition_noise") else None
+        self._set_table()
         replace_method(scheduler, "set_timesteps", self.set_timesteps)
         replace_method(scheduler, "step", self.step)
         if solver.climbs and solver.form == "table":
             replace_method(scheduler, "_get_variance", self._variance)
 
     def set_timesteps(self, *arguments: Any, **options: Any) -> None:
-        scheduler, plain = self.scheduler, self.plain
-        type(scheduler).set_timesteps(scheduler, *arguments, **options)
-        plain.set_timesteps(*arguments, **options)
-        scheduler.timesteps = plain.timesteps
+        """The scheduler lays its steps out as if there were no knob, so the labels are the plain ones."""
+        scheduler = self.scheduler
+        if self._table is not None:
+            scheduler.alphas_cumprod = self._table
+        if self._sigma_max:
+            scheduler.register_to_config(sigma_max=self._sigma_max)
+        try:
+            type(scheduler).set_timesteps(scheduler, *arguments, **options)
+        finally:
+            self._set_table()
         if self.solver.form != "table":
             self._set_sigmas()
         if is_ranged(self.schedule) and not self.solver.climbs:
             levels = self.schedule.stepping(*self._visited())
             if (np.diff(levels) < 0).any():
                 raise KnobError(
-                    f"{type(plain).__name__} cannot step back up to more noise, as it would have to at the edge of "
+                    f"{self.name} cannot step back up to more noise, as it would have to at the edge of "
                     "schedule.t_min to schedule.t_max; widen the range, or set sampler.solver=ddim"
                 )
 
@@ -99,46 +113,52 @@ class Turned:
         return None
 
     def _set_table(self) -> None:
-        table = self.plain.alphas_cumprod
+        scheduler, table = self.scheduler, self._table
+        if self._sigma_max:  # EDM has no table, and scales the first noise by this.
+            scheduler.register_to_config(sigma_max=float(self._stepping(torch.tensor([self._sigma_max]).double())))
+        if table is None or self.solver.form == "flow":
+            return
         levels = self.schedule.stepping(_array(table), self._on_scale(np.arange(len(table))))
-        self.scheduler.alphas_cumprod = self._tensor(levels, table)
-        if getattr(self.plain, "final_alpha_cumprod", 1) != 1:
-            self.scheduler.final_alpha_cumprod = self.scheduler.alphas_cumprod[0]
-        if ((_array(self.scheduler.alphas_cumprod) == 0) & (_array(table) > 0)).any():
+        scheduler.alphas_cumprod = self._tensor(levels, table)
+        if getattr(scheduler, "final_alpha_cumprod", 1) != 1:
+            scheduler.final_alpha_cumprod = scheduler.alphas_cumprod[0]
+        if ((scheduler.alphas_cumprod == 0) & (table > 0)).any():
             raise self._out_of_range()
 
     def _set_sigmas(self) -> None:
-        scheduler, plain = self.scheduler, self.plain
-        if self.solver.form == "flow" and plain.sigmas.max() > 1:
-            raise KnobError(f"{type(plain).__name__} is set to flow matching, and yet its sigmas exceed 1")
-        sigmas = self._unchecked = scheduler.sigmas = self._stepping(plain.sigmas)
+        scheduler = self.scheduler
+        self._sigmas = scheduler.sigmas
+        if self.solver.form == "flow" and self._sigmas.max() > 1:
+            raise KnobError(f"{self.name} is set to flow matching, and yet its sigmas exceed 1")
+        sigmas = self._unchecked = scheduler.sigmas = self._stepping(self._sigmas)
         if not sigmas.isfinite().all():
             raise self._out_of_range()
-        if "sigmas_interpol" in vars(plain):  # KDPM2's midpoints.
-            scheduler.sigmas_interpol = self._stepping(plain.sigmas_interpol)
-        if "sigmas_down" in vars(plain):  # Its ancestral form splits each level into noise that stays and fresh noise.
-            following = torch.cat([sigmas[1:2], sigmas[3:], sigmas.new_zeros(2)]).to(plain.sigmas_down.device)
-            scheduler.sigmas_down = (following**2 / sigmas.to(following.device)).nan_to_num()
-            scheduler.sigmas_up = (following**2 - scheduler.sigmas_down**2).sqrt()
+        if "sigmas_interpol" in vars(scheduler):  # KDPM2's midpoints.
+            scheduler.sigmas_interpol = self._stepping(scheduler.sigmas_interpol)
+        if "sigmas_down" in vars(scheduler):  # Its ancestral form splits each level into kept and fresh noise.
+            sigmas = sigmas.to(scheduler.sigmas_down.device)
+            following = torch.cat([sigmas[1:2], sigmas[3:], sigmas.new_zeros(2)])
+            scheduler.sigmas_down = (following**2 / sigmas).nan_to_num()
+            scheduler.sigmas_up = (following**2 - scheduler.sigmas_down**2).clamp(min=0).sqrt()
 
     def _stepping(self, sigmas: Tensor) -> Tensor:
         labels = np.zeros(len(sigmas))  # The level after the last step has none.
         if self.solver.labelled:
-            labels[: len(self.plain.timesteps)] = self._on_scale(_array(self.plain.timesteps))
+            labels[: len(self.scheduler.timesteps)] = self._on_scale(_array(self.scheduler.timesteps))
         levels = self.schedule.stepping(self.solver.alpha_bar(_array(sigmas)), labels)
         return self._tensor(self.solver.sigmas(levels), sigmas)
 
     def _visited(self) -> tuple[Table, NDArray[Any]]:
         """The plain level and the label at each call of the network."""
-        timesteps = _array(self.plain.timesteps)
+        timesteps = _array(self.scheduler.timesteps)
         if self.solver.form == "table":
-            return _array(self.plain.alphas_cumprod)[timesteps.astype(int)], self._on_scale(timesteps)
-        return self.solver.alpha_bar(_array(self.plain.sigmas)[: len(timesteps)]), self._on_scale(timesteps)
+            return _array(self._table)[timesteps.astype(int)], self._on_scale(timesteps)
+        return self.solver.alpha_bar(_array(self._sigmas)[: len(timesteps)]), self._on_scale(timesteps)
 
     def _step_inputs(self, timestep: Any, sample: Tensor, model_output: Tensor) -> tuple[Tensor, Tensor]:
         scheduler, schedule = self.scheduler, self.schedule
         if self.solver.form == "table":
-            a, t = _array(self.plain.alphas_cumprod[int(timestep)]), self._on_scale(_array(timestep))
+            a, t = _array(self._table[int(timestep)]), self._on_scale(_array(timestep))
         else:
             if scheduler.step_index is None:
                 scheduler._init_step_index(timestep)
@@ -156,10 +176,10 @@ class Turned:
         return type(self.scheduler)._get_variance(self.scheduler, timestep, prev_timestep).clamp(min=0)
 
     def _prediction(self) -> str:
-        return "flow_prediction" if self.solver.form == "flow" else self.plain.config.prediction_type
+        return "flow_prediction" if self.solver.form == "flow" else self.scheduler.config.prediction_type
 
     def _on_scale(self, timesteps: NDArray[Any]) -> NDArray[Any]:
-        return timesteps * TRAIN_STEPS / self.plain.config.num_train_timesteps
+        return timesteps * TRAIN_STEPS / self.scheduler.config.num_train_timesteps
 
     def _tensor(self, values: Table, like: Tensor) -> Tensor:
         return torch.from_numpy(values).to(like.dtype).to(like.device)

@@ -192,6 +192,23 @@ def test_a_knob_that_no_config_can_hold_is_not_lost_without_a_word(original, tmp
     assert torch.equal(generate(type(original).from_pretrained(tmp_path)), generate(original))
 
 
+def test_what_was_set_after_a_scheduler_was_built_is_kept():
+    flow, ddim = diffusers.FlowMatchEulerDiscreteScheduler(), DDIMScheduler(**SD)
+    flow.set_shift(5.0)
+    scaled = noiseknob.rescale(flow, 1.3)
+    for shift in (None, 2.0):
+        for each in (flow, scaled):
+            each.set_shift(shift or each.shift)
+            each.set_timesteps(5)
+        assert_steps_along_the_formula(scaled, flow, 1.3)
+    ddim.register_to_config(clip_sample=False, steps_offset=1)  # As Stable Diffusion's pipeline does.
+    config = noiseknob.rescale(ddim, 1.3).config
+    assert (config.clip_sample, config.steps_offset) == (False, 1)
+    edm = diffusers.EDMEulerScheduler
+    changed = edm.from_config(noiseknob.rescale(noiseknob.rescale(edm(), 1.3), 1.0).config, sigma_max=40.0)
+    assert noiseknob.rescale(noiseknob.rescale(changed, 1.2), 1.0).config.sigma_max == 40
+
+
 def test_sigmas_set_behind_its_back_are_refused():
     scaled = noiseknob.rescale(diffusers.FlowMatchEulerDiscreteScheduler(), 1.3)
     scaled.set_timesteps(2)

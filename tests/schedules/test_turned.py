@@ -32,7 +32,7 @@ def network(x, t):
 
 def turned(plain, schedule):
     scheduler = rebuilt(plain)
-    Turned(scheduler, plain, solver_in(plain), schedule)
+    Turned(scheduler, solver_in(plain), schedule)
     return scheduler
 
 
@@ -68,14 +68,16 @@ def test_score_rescaling_of_a_flow_follows_its_published_form():
 def test_a_range_of_a_flow_is_one_of_its_labels():
     plain = diffusers.FlowMatchEulerDiscreteScheduler()
     scheduler = turned(plain, Schedule("model", 1.3, t_min=300, t_max=700))
-    scheduler.set_timesteps(sigmas=[1.0, 0.8, 0.6, 0.4, 0.2])
+    for each in (scheduler, plain):
+        each.set_timesteps(sigmas=[1.0, 0.8, 0.6, 0.4, 0.2])
     assert (~torch.isclose(scheduler.sigmas, plain.sigmas)).tolist() == [False, False, True, True, False, False]
 
 
 def test_a_learnt_variance_is_left_alone():
     plain = diffusers.DDPMScheduler(variance_type="learned_range", clip_sample=False)
     scheduler, variance = turned(plain, Schedule("model", eps_scale=2.0)), NOISE.flip(0)
-    scheduler.set_timesteps(4)
+    for each in (scheduler, plain):
+        each.set_timesteps(4)
     results = [
         each.step(torch.cat([gain * NOISE, variance], dim=1), 500, NOISE, torch.Generator().manual_seed(0)).prev_sample
         for each, gain in ((scheduler, 1.0), (plain, 0.5))

@@ -16,7 +16,7 @@ from noiseknob.errors import NotFinite, UserError, one_line
 from noiseknob.models.memory import out_of_memory
 from noiseknob.models.pipelines.cpu import tune_for_cpu
 from noiseknob.models.pipelines.loading import networks_of, quiet
-from noiseknob.models.pipelines.schedulers import chosen, idle, is_turned, no_eta
+from noiseknob.models.pipelines.schedulers import check_settings, chosen, idle, is_turned, no_eta
 from noiseknob.models.pipelines.signature import parameters_of
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import MODEL, Schedule
@@ -64,15 +64,15 @@ class Steps:
 
 
 def _scheduler(own: Any, schedule: Schedule, sampler: Sampler) -> tuple[Any, Turned | None]:
+    check_settings(type(own).__name__, own.config, schedule, sampler)  # Some pipelines swap the one that was saved.
     name, changes = chosen(type(own).__name__, own.config, sampler)
-    plain = getattr(diffusers, name).from_config(own.config, **changes) if changes else rebuilt(own)
-    solver = solver_in(plain)
+    scheduler = getattr(diffusers, name).from_config(own.config, **changes) if changes else rebuilt(own)
+    solver = solver_in(scheduler)
     if solver is None or not is_turned(schedule):
-        return plain, None
+        return scheduler, None
     if schedule.name != MODEL:
-        plain = rebuilt(plain, **table_settings(schedule.table()))
-    scheduler = rebuilt(plain)
-    return scheduler, Turned(scheduler, plain, solver, schedule)
+        scheduler = rebuilt(scheduler, **table_settings(schedule.table()))
+    return scheduler, Turned(scheduler, solver, schedule)
 
 
 class Pipeline:
