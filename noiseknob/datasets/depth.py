@@ -96,10 +96,11 @@ class DepthSet(PhotoSet):
     """The photos of one subfolder are frames of one scene, unless that folder holds them all."""
 
     kind = "depth"
+    depth_range = (0.0, math.inf)  # Predictions are clipped to it.
 
     def __init__(self, photos: Mapping[str, Path], labels: DepthLabels, cure: str, exif: Exif) -> None:
         super().__init__(photos, labels, cure, exif)
-        self.depth_range = labels.depth_range  # Predictions are clipped to it.
+        self.depth_range = labels.depth_range
         self.has_scenes = len({name.rpartition("/")[0] for name in photos}) > 1
 
     def describe(self, id_: str) -> dict[str, Any]:
