@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from noiseknob.execution.launch import Launcher
 
 _OUT = "paths.out"
-_DIRS = ("hydra.run.dir", "hydra.sweep.dir")
+DIRS = ("hydra.run.dir", "hydra.sweep.dir")
 _HONOURED = (
-    *_DIRS,
+    *DIRS,
     *("hydra.launcher", "hydra.sweeper.params", "hydra.mode", "hydra.searchpath"),
     *("hydra.job.name", "hydra.job.config.override_dirname"),
 )
@@ -106,7 +106,7 @@ def name_overrides(config: DictConfig, typed: Sequence[str]) -> None:
 def out_key(config: DictConfig, typed: Collection[str], sweeping: bool) -> str:
     """The key that names the sweep's folder. One that is typed wins over one in a YAML file."""
     settings = as_set(config) | {_OUT: _raw_out(config)}
-    dirs = [key for key in (_DIRS[::-1] if sweeping else _DIRS) if settings.get(key) != f"${{{_OUT}}}"]
+    dirs = [key for key in (DIRS[::-1] if sweeping else DIRS) if settings.get(key) != f"${{{_OUT}}}"]
     if not dirs:
         return _OUT
     given = [*dirs, *([_OUT] if settings[_OUT] != _defaults()[_OUT] else [])]
@@ -118,6 +118,8 @@ def out_key(config: DictConfig, typed: Collection[str], sweeping: bool) -> str:
 
 def launcher_of(config: DictConfig, out: Path) -> "Launcher | None":
     own = config.hydra
+    if not OmegaConf.is_dict(own.launcher):
+        raise UserError(f"hydra.launcher={own.launcher} is no choice; write hydra/launcher={own.launcher}")
     kind = str(own.launcher.get(TARGET)).rpartition(".")[2]
     if kind == "BasicLauncher":
         if others := set(own.launcher) - {TARGET}:

@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 
 from noiseknob.config import grammar
 from noiseknob.config.groups import WITH_CHOICES
+from noiseknob.config.hydra_settings import DIRS
 from noiseknob.errors import UserError
 from noiseknob.plugins.build import as_text
 from noiseknob.sweeps.sweep import MAX_POINTS
@@ -22,6 +23,8 @@ _ONE_PER_SWEEP = ("experiment", "logger", "paths", "hydra")
 
 def _parse(text: str) -> Override:
     key, equals, value = text.partition("=")
+    if not key.lstrip("+~"):
+        raise UserError(f"the override {text} has no key; write it as KEY=VALUE, without spaces")
     one_path = not set(value).isdisjoint(",[({") and os.path.exists(value)  # noqa: PTH110 (Path raises on long text)
     try:
         if not one_path:
@@ -71,6 +74,8 @@ def read(loader: ConfigLoader, texts: Iterable[str]) -> Choices:
         values = _values(override)
         if not values:
             raise UserError(f"{text} holds no value; give at least one")
+        if key in DIRS:
+            values = [as_text(value) if isinstance(value, bool) else value for value in values]  # Hydra gives True.
         choices[key] = [f"{left}={_choice(key, v) if key in WITH_CHOICES else grammar.written(v)}" for v in values]
     return choices
 

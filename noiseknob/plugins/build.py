@@ -29,7 +29,7 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
 
 def target_of(group: str, spec: Spec) -> Callable[..., Any]:
     try:
-        return pkgutil.resolve_name(spec[TARGET])
+        target = pkgutil.resolve_name(spec[TARGET])
     except KeyError:
         raise UserError(f"{group} has no {TARGET}; name its class in its YAML file") from None
     except (ImportError, AttributeError, ValueError, TypeError) as error:
@@ -37,6 +37,9 @@ def target_of(group: str, spec: Spec) -> Callable[..., Any]:
             f"{group}.{TARGET}={spec[TARGET]} cannot be imported ({one_line(error)}); put its file in the current "
             "folder or in --config-dir"
         ) from error
+    if not callable(target):
+        raise UserError(f"{group}.{TARGET}={spec[TARGET]} is no class; name one, as in module.Class")
+    return target
 
 
 @cache
@@ -89,7 +92,8 @@ def _validator(annotation: Any) -> Callable[[Any], Any]:
 def _absolute(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_absolute, value))
-    return value.expanduser().absolute() if isinstance(value, Path) else value
+    # Path's own expanduser raises on `~name`, if that is no user's.
+    return Path(os.path.expanduser(value)).absolute() if isinstance(value, Path) else value  # noqa: PTH111
 
 
 def arguments(group: str, target: Callable[..., Any], spec: Spec, also: Iterable[str] = ()) -> dict[str, Any]:

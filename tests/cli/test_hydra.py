@@ -17,7 +17,7 @@ from noiseknob.execution.point import normalise
 
 pytestmark = pytest.mark.usefixtures("no_page")
 GLOBAL = "# @package _global_\n"
-NUMBER_LIKE = ["2027_01_02", "1.10", "1e3", "2024", "1.5", "True", "false", "inf", "+5", "007"]
+NUMBER_LIKE = ["2027_01_02", "1.10", "1e3", "2024", "1.5", "True", "false", "inf", "+5", "007", "~nobody_"]
 
 
 def mine(**files):
@@ -58,6 +58,9 @@ def values(key, *overrides):
         ("hydra.run.dir=elsewhere", ["hydra.run.dir", "paths.out"]),
         ("hydra.mode=RUN experiment=rivals", ["hydra.mode"]),
         ("-m schedule.lam=1,2 paths.out=out/${schedule.lam}", ["paths.out", "differs"]),
+        ("hydra.launcher=a100_gpu", ["hydra/launcher=a100_gpu"]),
+        ("model._target_=os", ["model._target_", "no class"]),
+        ("=3", ["KEY=VALUE"]),
         ("sampler=dpm", ["sampler=dpm", "sampler.solver"]),
         ("runtime=gpu", ["runtime=gpu"]),
         ("~logger", ["logger"]),
@@ -136,6 +139,7 @@ def test_a_path_stays_as_typed(name):
     here = Path.cwd()
     request = composed(f"paths.out={name}", f"paths.cache={name}", f"logger.project={name}")
     assert request.paths.out == request.paths.cache == here / name and request.logger.project == name
+    assert composed(f"hydra.run.dir={name}").paths.out == here / name
 
 
 def test_also_in_sweeps_interpolations_and_yaml_files():
