@@ -13,15 +13,16 @@ from PIL import Image
 
 from noiseknob.config.command import without_secrets
 from noiseknob.config.compose import compose, import_paths
-from noiseknob.config.settings import Settings, overrides_of
+from noiseknob.config.settings import Settings, overrides_of, with_main_held
 from noiseknob.errors import PointError, UserError
 from noiseknob.execution import session
 from noiseknob.execution.planning import SweepConfig, check_sweep, execute
-from noiseknob.execution.prediction import predictions, save_photo
+from noiseknob.execution.prediction import PREDICTING, predictions, save_photo
 from noiseknob.execution.runner import Runner
 from noiseknob.plugins import live
 from noiseknob.reports.frame import frame_of
 from noiseknob.reports.gathering import Gathered, gather, salvage
+from noiseknob.reports.series import check_plot
 from noiseknob.sweeps.folder import claim
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import Sweep
@@ -45,9 +46,7 @@ def sweep(settings: Settings = (), *, config_dir: Folder | None = None, report: 
     """
     folder = _path(config_dir)
     with session.call(import_paths(folder)) as runner:
-        texts, classes = overrides_of(settings, folder)
-        command = ["noiseknob", "run", "-m", *(["--config-dir", str(folder)] if folder else []), *texts]
-        request = replace(compose(texts, True, folder, classes), command=without_secrets(command))
+        request = _request(settings, folder)
         if request.launcher and live.names():
             raise UserError(f"hydra/launcher's jobs cannot import {live.names()[0]}; put it in a module of its own")
         done, gathered = run_sweep(request, runner, lambda text: None, report)
@@ -78,8 +77,7 @@ def predict(
     """
     folder = _path(config_dir)
     with session.call(import_paths(folder)) as runner, tempfile.TemporaryDirectory(prefix="noiseknob-") as scratch:
-        texts, classes = overrides_of(settings, folder)
-        request = prediction_request(texts, True, folder, classes)
+        request = _request(settings, folder, PREDICTING)
         if len(request.points) > 1:
             raise UserError("predict takes one value for each key; call it once for each, or use sweep")
         own_name, file = save_photo(photo, Path(scratch))
@@ -97,6 +95,7 @@ def run_sweep(
 ) -> tuple[Sweep, Gathered]:
     """Checks, runs and gathers. `say` is given the tables as soon as they are known."""
     checked = check_sweep(request, runner.components)
+    check_plot(checked)
     with claim(checked):
         try:
             execute(checked, request.launcher, runner)
@@ -106,11 +105,13 @@ def run_sweep(
         return checked, gather([checked], checked.folder, checked.logger, say, page=page)
 
 
-def prediction_request(
-    texts: Sequence[str], multirun: bool, config_dir: Path | None, classes: dict[str, str] | None = None
-) -> SweepConfig:
-    """A photo has no labels, so the evaluator only holds the thresholds."""
-    return compose(["evaluator=none", *texts], multirun, config_dir, classes)
+def _request(settings: Settings, config_dir: Path | None, defaults: Sequence[str] = ()) -> SweepConfig:
+    """It records the command that would do the same."""
+    texts, classes = overrides_of(settings, config_dir)
+    request = compose([*defaults, *texts], True, config_dir, classes)
+    command = ["noiseknob", "run", "-m", *(["--config-dir", str(config_dir)] if config_dir else []), *texts]
+    points = [with_main_held("", point) for point in request.points]
+    return replace(request, points=points, command=without_secrets(command))
 
 
 def _path(folder: Folder | None) -> Path | None:

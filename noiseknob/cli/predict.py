@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from noiseknob import api
+from noiseknob.config.compose import compose
 from noiseknob.datasets.listing import Listing, normal
 from noiseknob.errors import PointError, UserError, one_line
-from noiseknob.execution.prediction import Prediction, predictions
+from noiseknob.execution.prediction import PREDICTING, Prediction, predictions
 from noiseknob.execution.runner import Runner
 from noiseknob.files import MARKER, digest_path, read_json, write, write_json
 from noiseknob.store.codec import pack, suffix
@@ -25,7 +25,7 @@ def main(arguments: Namespace) -> int:
     photos = [photo for word in arguments.overrides if not _is_override(word) for photo in _photos(Path(word))]
     if not photos:
         raise UserError("name a photo, as in: noiseknob predict photo.jpg schedule.lam=1.3")
-    request = api.prediction_request(overrides, arguments.multirun, arguments.config_dir)
+    request = compose([*PREDICTING, *overrides], arguments.multirun, arguments.config_dir)
     try:
         with Runner() as runner:
             for some in _in_sets(list(dict.fromkeys(photos))):

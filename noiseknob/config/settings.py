@@ -4,7 +4,6 @@ import inspect
 import itertools
 import math
 import os
-import pkgutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from noiseknob.config.composer import SECTIONS
 from noiseknob.config.groups import PLUGINS, choices
 from noiseknob.errors import UserError
 from noiseknob.plugins import live
-from noiseknob.plugins.build import TARGET
+from noiseknob.plugins.build import TARGET, target_of
 from noiseknob.sweeps.sweep import MAX_POINTS
 
 Settings = Mapping[str, Any] | Iterable[str]
@@ -32,6 +31,19 @@ def overrides_of(settings: Settings, config_dir: Path | None) -> tuple[list[str]
         values = [classes.choice(key, value) if key in PLUGINS else value for value in _swept(key, given)]
         texts.append(f"{key}={','.join(grammar.written(_plain(key, value)) for value in values)}")
     return texts, classes.targets
+
+
+def with_main_held(key: str, value: Any) -> Any:
+    """A composed config with other names in place of `__main__.NAME`, since workers have another `__main__`."""
+    if isinstance(value, dict):
+        return {name: with_main_held(f"{key}.{name}".lstrip("."), item) for name, item in value.items()}
+    if _names_code(key) and isinstance(value, str) and value.startswith(("__main__.", "__main__:")):
+        return live.name_of(target_of(key.removesuffix(f".{TARGET}"), {TARGET: value}))
+    return value
+
+
+def _names_code(key: str) -> bool:
+    return key in (*PLUGINS, "schedule.name") or key.endswith(TARGET)
 
 
 class _Target(str):
@@ -90,13 +102,7 @@ def _swept(key: str, value: Any) -> list[Any]:
 
 
 def _plain(key: str, value: Any) -> Any:
-    names_code = key in (*PLUGINS, "schedule.name") or key.endswith(TARGET)
-    if names_code and isinstance(value, str) and value.startswith("__main__"):  # Workers have another `__main__`.
-        try:
-            value = pkgutil.resolve_name(value)
-        except (AttributeError, ValueError):
-            raise UserError(f"{key}={value} is not defined; give the class itself") from None
-    if names_code and _is_code(value):
+    if _names_code(key) and _is_code(value):
         return live.name_of(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value).replace("${", r"\${")

@@ -22,6 +22,8 @@ from noiseknob.plugins.build import TARGET
 from noiseknob.sweeps.folder import claim
 from noiseknob.sweeps.results import results_of
 
+PREDICTING = ("evaluator=none",)  # A photo has no labels, so the evaluator only holds the thresholds.
+
 
 class Prediction(NamedTuple):
     name: str

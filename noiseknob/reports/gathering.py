@@ -80,7 +80,7 @@ def salvage(sweep: Sweep) -> None:
 def _draw(
     comparison: Comparison, shown: Sequence[Table], views: Views, for_paper: bool, columns: Sequence[str] | None
 ) -> None:
-    from noiseknob.reports.drawing import draw  # It imports Matplotlib, which the table need not wait for.
+    from noiseknob.reports.drawing import draw  # The table need not wait for its libraries.
 
     draw(comparison, shown, views, for_paper, columns)
 

@@ -77,8 +77,11 @@ def children():
     return {{child.pid for child in multiprocessing.active_children()}}
 
 PID, settings = os.getpid(), {SMALL | {"runtime.workers": 2, "logger": "none"}}
-for FACTOR, evaluator in ((1, Where), (2, {{"_target_": "__main__.Where"}})):
-    table = noiseknob.sweep(settings | {{"evaluator": evaluator, "schedule.name": own_table}}, report=False)
+os.mkdir("evaluator")
+pathlib.Path("evaluator/where.yaml").write_text("_target_: __main__.Where")
+for FACTOR, evaluator, schedule in ((1, Where, own_table), (2, "where", "__main__.own_table")):
+    own = {{"evaluator": evaluator, "schedule.name": schedule}}
+    table = noiseknob.sweep(settings | own, config_dir=".", report=False)
     assert table[["factor", "elsewhere"]].values.tolist() == [[FACTOR, 1]]
 
 noiseknob.sweep(settings, report=False)

@@ -89,6 +89,7 @@ def test_what_cannot_work_is_refused_by_name(run, overrides, words):
         ("experiment: {sweeps: [[schedule.lam=1], [schedule.lam=2, hydra.verbose=true]]}", "hydra.verbose"),
         ("experiment: {sweeps: [[schedule.lam=1], [schedule.lam=2, paths.cache=b]]}", "paths.cache"),
         ("experiment: {sweeps: [schedule.lam=1]}", "experiment.sweeps"),
+        ("experiment: {plot: {x: sampler.stpes}}", "experiment.plot"),
         ("a: [", "odd.yaml"),
     ],
 )
