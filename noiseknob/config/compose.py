@@ -13,13 +13,13 @@ from yaml import YAMLError
 
 from noiseknob.config import grammar, hydra_settings, overrides
 from noiseknob.config.composer import SECTIONS, Composer, Overrides
-from noiseknob.config.groups import CHOSEN
+from noiseknob.config.groups import CHOSEN, PLUGINS
 from noiseknob.config.loader import PRIMARY, own_hydra
 from noiseknob.config.spelling import settled
 from noiseknob.errors import UserError, one_line
 from noiseknob.execution.planning import Logger, Paths, SweepConfig
 from noiseknob.execution.point import GROUPS
-from noiseknob.plugins.build import construct, unknown_key
+from noiseknob.plugins.build import TARGET, construct, unknown_key
 from noiseknob.sweeps.sweep import make_importable
 
 _EXPERIMENT_KEYS = ("title", "sweeps", "guesses", "published", "verify", "plot")
@@ -59,7 +59,12 @@ class _Points:
 
     def __init__(self, composer: Composer, multirun: bool) -> None:
         self.typed = overrides.read(composer.loader, composer.typed)
-        config = composer({key: options[0] for key, options in self.typed.items()})
+        first = {key: options[0] for key, options in self.typed.items()}
+        arguments = [key for key, text in first.items() if _is_argument(key, text)]
+        try:
+            config = composer(first)
+        except UserError:  # A key may be meant for a later point's choice. If not, that point raises this again.
+            config = composer({key: text for key, text in first.items() if key not in arguments})
         self.experiment = _section(config, "experiment")
         if unknown := [key for key in self.experiment if key not in _EXPERIMENT_KEYS]:
             raise unknown_key(f"experiment.{unknown[0]!s}", _EXPERIMENT_KEYS)
@@ -67,6 +72,8 @@ class _Points:
         sweeps = [overrides.read(composer.loader, [*params, *sweep]) | self.typed for sweep in self._sweeps()]
         self.keys = list(dict.fromkeys(key for sweep in sweeps for key in sweep))
         self.each: list[Overrides] = overrides.multiply(sweeps)
+        for key in arguments:
+            self._leave_to_its_choices(composer, key)
 
         mode = config.hydra.mode
         self.sweeping = multirun or mode == RunMode.MULTIRUN or (mode is None and bool(self.experiment or params))
@@ -77,12 +84,25 @@ class _Points:
             raise UserError(f"{swept} has several values; add -m to sweep them")
         self.out_key = hydra_settings.out_key(composer(self.each[0]), self.typed, self.sweeping)
 
+    def _leave_to_its_choices(self, composer: Composer, key: str) -> None:
+        """Where a group's choice is swept, a key goes to the choices that have it. If none has, it is refused."""
+        if len({point.get(key.partition(".")[0]) for point in self.each}) > 1:
+            lacking = [point for point in self.each if not composer.takes(point, key)]
+            for point in lacking if len(lacking) < len(self.each) else ():
+                del point[key]
+
     def _sweeps(self) -> list[list[str]]:
         sweeps = self.experiment.get("sweeps", [[]])
         lists = isinstance(sweeps, list) and sweeps and all(isinstance(sweep, list) for sweep in sweeps)
         if not (lists and all(isinstance(text, str) for sweep in sweeps for text in sweep)):
             raise UserError('experiment.sweeps must be lists of overrides, such as [["schedule.lam=1.0,1.3"]]')
         return sweeps
+
+
+def _is_argument(key: str, text: str) -> bool:
+    """Whether it sets an argument of a class, without a `+` or `~`."""
+    group, _, name = key.partition(".")
+    return group in PLUGINS and name not in ("", TARGET) and text.startswith(key)
 
 
 def _params(config: DictConfig) -> Iterator[str]:

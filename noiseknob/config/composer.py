@@ -34,6 +34,7 @@ class Composer:
         self.typed = typed
         self.loader, self._users_files = loader_for(config_dir), config_dir is not None
         self._composed: dict[frozenset[str], tuple[Overrides, DictConfig]] = {}
+        self._chosen: dict[frozenset[str], Any] = {}
 
     def __call__(self, point: Overrides) -> DictConfig:
         """It holds this point's values until the next call."""
@@ -70,10 +71,24 @@ class Composer:
 
     def completed(self, point: Overrides) -> Overrides:
         """With the `+` that Hydra wants for a key which a class takes, and its YAML file leaves out."""
+        plain = [key for key, text in point.items() if text.startswith(key) and not _decides_the_keys(key)]
+        return point | {key: f"++{point[key]}" for key in plain if _is_addition(self._as_chosen(point), key)}
+
+    def takes(self, point: Overrides, key: str) -> bool:
+        """Whether the point's choices have this key."""
+        config = self._as_chosen(point)
+        try:
+            _is_addition(config, key)
+        except UserError:
+            return False
+        return True
+
+    def _as_chosen(self, point: Overrides) -> Any:
+        """What the point's YAML files hold, as plain data."""
         choices = {key: text for key, text in point.items() if _decides_the_keys(key)}
-        known = OmegaConf.to_container(self._load(choices))
-        plain = [key for key, text in point.items() if text.startswith(key) and key not in choices]
-        return point | {key: f"++{point[key]}" for key in plain if _is_addition(known, key)}
+        if (name := frozenset(choices.values())) not in self._chosen:
+            self._chosen[name] = OmegaConf.to_container(self._load(choices))
+        return self._chosen[name]
 
     def _load(self, point: Overrides) -> DictConfig:
         try:

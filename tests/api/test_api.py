@@ -224,6 +224,7 @@ def test_the_command_refuses_a_missing_photo_and_fails_with_its_model(cli, photo
     assert result.status == 1 and "ZeroDivisionError" in result.err and not Path("outputs").exists()
 
 
+@pytest.mark.slow
 def test_predict_with_ldmseg(tiny, photo):
     ids = noiseknob.predict(Image.open(photo).convert("P"), [*tiny, "sampler.steps=1", "evaluator.count_th=1"])
     assert ids.shape == Image.open(photo).size[::-1] and ids.any()

@@ -12,6 +12,7 @@ from conftest import COMMAND, QUICK
 
 from noiseknob.cli.main import main
 from noiseknob.config.compose import compose
+from noiseknob.errors import UserError
 from noiseknob.execution.components import Components
 from noiseknob.execution.point import normalise
 
@@ -217,6 +218,15 @@ def test_a_key_that_a_class_takes_needs_no_plus():
         assert composed("model=diffusers", "model.base=x", *typed).points[0]["model"]["options"] == {"a": 1, "b": "x"}
 
 
+def test_a_key_goes_to_the_swept_choices_that_have_it():
+    mine(experiment__two=GLOBAL + "experiment: {sweeps: [['evaluator=vqascore,diversity']]}")
+    for sweep in ("experiment=two", "evaluator=vqascore,diversity"):
+        judged, spread = (p["evaluator"] for p in composed(sweep, "evaluator.judge=a", "evaluator.samples=3").points)
+        assert (judged["judge"], spread["samples"]) == ("a", 3) and "judge" not in spread and "samples" not in judged
+        with pytest.raises(UserError, match=r"did you mean evaluator\.judge"):
+            composed(sweep, "evaluator.jugde=a")
+
+
 def test_the_config_is_printed_as_written_or_resolved(cli):
     written, resolved = (cli("run", "dataset=coco", "--cfg", "job", *more).out for more in ([], ["--resolve"]))
     assert "${noiseknob:home}" in written and "${" not in resolved
@@ -226,6 +236,7 @@ def test_the_config_is_printed_as_written_or_resolved(cli):
     assert "root: ???" in cli("run", "dataset=folder", "--cfg", "all").out
 
 
+@pytest.mark.slow
 def test_info_shows_where_the_files_come_from():
     command = [*COMMAND, "run", *mine(model__toy="_target_: a.B"), "--info", "model=toy", "dataset.part=search"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -256,6 +267,7 @@ def test_help_imports_no_library():
     assert not {"numpy", "hydra", "yaml", "pydantic"} & set(imported)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
