@@ -17,10 +17,10 @@ class DepthDistance:
     metric: ClassVar = Metric("diversity", scale=100, digits=2)
 
     def rows(self, cases: Sequence[Case]) -> list[Row]:
-        return [{"diversity": _over_pairs(np.stack(case.outputs))} for case in cases]
+        return [{"diversity": mean_distance(np.stack(case.outputs))} for case in cases]
 
 
-def _over_pairs(maps: NDArray[Any]) -> float | None:
+def mean_distance(maps: NDArray[Any]) -> float | None:
     depths = maps[:, np.isfinite(maps).all(0)].astype(np.float64)
     if not depths.size:
         return None

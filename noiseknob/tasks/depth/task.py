@@ -2,5 +2,6 @@
 
 from noiseknob.tasks.base import Task
 from noiseknob.tasks.depth.drawing import DRAWING, overlay
+from noiseknob.tasks.depth.merge import merge
 
-DEPTH = Task("depth (with ground truth), consistency or none", drawing=DRAWING, overlay=overlay)
+DEPTH = Task("depth (with ground truth), consistency, diversity or none", merge=merge, drawing=DRAWING, overlay=overlay)

@@ -1,9 +1,10 @@
 """`evaluator=consistency`: how well the masks of a hazy image agree with those of the clean one."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from noiseknob.stats.metrics import Metric
+from noiseknob.tasks.depth.consistency import DepthConsistency
 from noiseknob.tasks.evaluator import Case, Row
 from noiseknob.tasks.segmentation.matching import VOID, overlaps
 from noiseknob.tasks.thresholds import Thresholds
@@ -16,7 +17,7 @@ class Consistency(Thresholds):
     The pooled figures compare labelled with void pixels, whatever the segment.
     """
 
-    takes: ClassVar = "segments"
+    takes: ClassVar = ("segments", "depth")
     needs: ClassVar = frozenset({"image"})
     needs_clean: ClassVar = True
     metrics: ClassVar = (
@@ -25,6 +26,9 @@ class Consistency(Thresholds):
         Metric("pooled_iou", True, {"both": 1}, {"either": 1}),
         Metric("pooled_dice", True, {"both": 2}, {"either": 1, "both": 1}),
     )
+
+    def for_model(self, gives: str) -> Thresholds:
+        return DepthConsistency(**asdict(self)) if gives == "depth" else self
 
     def score(self, case: Case) -> Row:
         assert case.clean_output is not None

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from noiseknob.tasks.base import Merged, Task
 from noiseknob.tasks.segmentation.drawing import DRAWING, overlay
+from noiseknob.tasks.segmentation.export import COCO
 
 
 def _misfit(ids: NDArray[Any]) -> str | None:
@@ -25,4 +26,5 @@ SEGMENTATION = Task(
     merge=_merge,
     drawing=DRAWING,
     overlay=overlay,
+    exporter=COCO,
 )

@@ -1,0 +1,1 @@
+_target_: noiseknob.tasks.depth.accuracy.DepthAccuracy

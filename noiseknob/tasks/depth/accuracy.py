@@ -1,0 +1,54 @@
+"""`evaluator=depth`: affine-invariant depth, by Marigold's protocol (Ke et al., arXiv:2312.02145)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from noiseknob.errors import UserError
+from noiseknob.stats.metrics import Floats, Metric
+from noiseknob.tasks.evaluator import Case, Row
+
+_DELTA = 1.25
+_LEAST_DEPTH = 1e-6  # delta1 divides by the prediction.
+
+
+def _fit(predicted: Floats, true: Floats) -> tuple[float, float]:
+    """The scale and the shift of least squares."""
+    centred = predicted - predicted.mean()
+    scale = np.mean(centred * (true - true.mean())) / np.mean(centred**2) if np.ptp(predicted) else 0.0
+    return float(scale), float(true.mean() - scale * predicted.mean())
+
+
+def _unscored(reason: str) -> Row:
+    return {"abs_rel": None, "delta1": None, "details": {"reason": reason}}
+
+
+@dataclass
+class DepthAccuracy:
+    takes: ClassVar = "depth"
+    needs: ClassVar = frozenset({"depth"})
+    metrics: ClassVar = (Metric("abs_rel", higher_is_better=False, digits=2), Metric("delta1", digits=2))
+
+    def score(self, case: Case) -> Row:
+        output, truth = case.output.squeeze(), np.squeeze(case.truth)
+        if output.shape != truth.shape:
+            raise UserError(
+                f"the depth map of {case.id} is {case.output.shape} and its ground truth {np.shape(case.truth)}; "
+                "both must have the photo's size"
+            )
+        valid = np.isfinite(truth) & (truth > 0)
+        predicted, true = output[valid].astype(np.float64), truth[valid].astype(np.float64)
+        if not valid.any():
+            return _unscored("its ground truth has no valid pixel")
+        if not np.isfinite(predicted).all():
+            return _unscored("its predicted depth is not finite at every valid pixel")
+
+        scale, shift = _fit(predicted, true)
+        least, greatest = case.items.dataset.depth_range
+        aligned = (scale * predicted + shift).clip(max(least, _LEAST_DEPTH), greatest)
+        return {
+            "abs_rel": 100 * np.mean(np.abs(aligned - true) / true),
+            "delta1": 100 * np.mean(np.maximum(aligned / true, true / aligned) < _DELTA),
+            "details": {"scale": scale, "shift": shift},
+        }
