@@ -1,19 +1,24 @@
 """`noiseknob tune`."""
 
+import shlex
+import sys
 from argparse import Namespace
 
-from noiseknob.cli.run import conclude
-from noiseknob.config.compose import compose
+from noiseknob.cli.run import conclude, requested
+from noiseknob.config.grammar import written
 from noiseknob.execution.runner import Runner
 from noiseknob.execution.tuner import tune
 from noiseknob.files import write_json
 
 
 def main(arguments: Namespace) -> int:
-    request = compose(arguments.overrides, True, arguments.config_dir)
-    with Runner() as runner:
-        sweep, search = tune(request, arguments.metric, runner)
-    metric, lam = sweep.points[0].metrics[0], sweep.points[-1].setting("schedule.lam")
-    write_json(sweep.folder / "tune.json", {"metric": metric.name, "lam": lam, "search": list(search.items())})
-    print(f"Tried on the search half: lam {', '.join(map(str, search))}. Chosen: {lam}. On the other half:")
-    return conclude(sweep)
+    request = requested(arguments, multirun=True)
+    with Runner() as runner, tune(request, arguments.metric, arguments.passes, runner) as tuning:
+        overrides = [f"{key}={written(value)}" for key, value in tuning.settings(tuning.winner).items()]
+        write_json(tuning.sweep.folder / "tune.json", tuning.record() | {"overrides": overrides})
+        print(f"Tried {len(tuning.search.points)} settings on the search half. On the other half:")
+        status = conclude(tuning.sweep)
+    print(f"\nTo reuse the chosen setting: {shlex.join(overrides)}")
+    for failure in tuning.failures():
+        print(f"error: {failure}", file=sys.stderr)
+    return 1 if tuning.failures() else status
