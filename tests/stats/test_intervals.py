@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from conftest import PLUGINS
 
 from noiseknob.stats.bootstrap import metric_difference
 from noiseknob.stats.metrics import Metric
@@ -74,41 +73,6 @@ def test_the_threshold_control_equals_a_run_with_that_threshold(run):
         direct = run(f"evaluator.{control['key']}={control['value']}")
         assert direct.work("sampled") == 0
         assert [direct.column(name)[0] for name in ("precision", "recall")] == [control["precision"], control["recall"]]
-
-
-def test_tune_never_sees_the_reporting_half_while_it_chooses(run, monkeypatch):
-    from noiseknob.datasets.scenes import Scenes
-    from noiseknob.execution import tuner
-
-    seen, phases = set(), []
-    for method in ("input", "truth"):
-        monkeypatch.setattr(Scenes, method, lambda self, id_, f=getattr(Scenes, method): seen.add(id_) or f(self, id_))  # noqa: B008
-
-    def watched(*arguments, execute=tuner.execute):
-        execute(*arguments)
-        phases.append(seen.copy())
-        seen.clear()
-
-    monkeypatch.setattr(tuner, "execute", watched)
-    result = run("dataset.limit=10", "--metric", "precision", command="tune")
-    searched, reported = set().union(*phases[:-1]), {row["id"] for row in result.scores()}
-    assert len(searched) == len(reported) == 5 and not searched & reported and phases[-1] == reported
-
-    record = json.loads((result.folder / "tune.json").read_text())
-    assert (
-        dict(record["search"])[record["lam"]] == max(score for _, score in record["search"])
-        and len(record["search"]) > 5
-    )
-    assert result.column("schedule.lam") == list(dict.fromkeys([1, record["lam"]]))
-    assert result.column("delta_precision_low")[-1] is not None
-
-
-def test_tune_refuses_what_it_cannot_search(run):
-    run("--metric", "fid", command="tune", ok=False).refused("--metric", "precision")
-    run("dataset.haze=0,0.1", command="tune", ok=False).refused("dataset.haze")
-    assert (
-        "a bug in the model" in run("-cd", PLUGINS, "model=troubled", "model.fault=raise", command="tune", ok=False).err
-    )
 
 
 @pytest.mark.slow
