@@ -18,6 +18,7 @@ _COLOURS = (
     "#999933",
     "#000000",
 )
+Line = Literal["solid", "dashed", "dotted", "none"]
 GREY = "#6f7780"
 _LABEL_WIDTH, _LABEL_HEIGHT = 0.09, 0.07  # The room that a label takes, as shares of the axes.
 
@@ -32,7 +33,7 @@ class Trace:
     x: Sequence[Any]  # Numbers, or names.
     y: Sequence[float]  # NaN leaves a gap.
     colour: str
-    line: Literal["solid", "dashed", "dotted", "none"] = "solid"
+    line: Line = "solid"
     marker: Literal["circle", "square", "diamond", "none"] = "circle"  # A diamond is hollow.
     low: Sequence[float] = ()  # With `high`, an interval for each y.
     high: Sequence[float] = ()
@@ -54,6 +55,7 @@ class Chart:
     x_ticks: Sequence[float] = ()
     y_range: tuple[float, float] | None = None
     wide: bool = False
+    leading: bool = False  # The experiment's own plot, which goes above the tables.
 
     def __post_init__(self) -> None:
         if any(trace.labels for trace in self.traces):

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from noiseknob.reports.charts import GREY, Chart, Trace, colour
+from noiseknob.reports.charts import GREY, Chart, Line, Trace, colour
 from noiseknob.reports.compare import Comparison
 from noiseknob.reports.rivals import ranking
 from noiseknob.reports.rows import Row, describe, grouped
 from noiseknob.reports.schedule_plots import schedule_charts
-from noiseknob.reports.series import PASSES, Series, plot_of, series_of
+from noiseknob.reports.series import LAM, PASSES, Series, plot_of, series_of
 from noiseknob.reports.verdicts import short_name
 from noiseknob.stats.bootstrap import NO_INTERVAL
 from noiseknob.stats.metrics import Metric
@@ -33,10 +33,25 @@ def _number(value: float, metric: Metric) -> str:
     return f"{metric.name} {value:.{metric.digits}f}"
 
 
-def _measured(series: Series, metric: Metric, name: str, number: int, x: Sequence[object]) -> Trace:
-    y = [row.value(metric) for row in series.rows]
-    deltas = [row.deltas.get(metric.name, NO_INTERVAL) for row in series.rows]
-    trace = Trace(name, x, y, colour(number))
+def _styled(curves: Sequence[Series]) -> Iterator[tuple[Series, str, Line]]:
+    """Each curve's colour and line. With and without `lam`, a curve keeps its colour."""
+    paired = len({series.fixed.get(LAM) for series in curves} - {None}) == 2
+    alike = grouped(curves, lambda series: (series.kind, series.fixed | {LAM: None}) if paired else id(series))
+    for number, same in enumerate(alike):
+        for series in same:
+            yield (
+                series,
+                colour(number),
+                "none" if not series.is_numeric else "solid" if series is same[0] else "dashed",
+            )
+
+
+def _values(series: Series, metric: Metric) -> list[float]:
+    return [row.value(metric) for row in series.rows]
+
+
+def _with_intervals(trace: Trace, series: Series, metric: Metric) -> Trace:
+    y, deltas = trace.y, [row.deltas.get(metric.name, NO_INTERVAL) for row in series.rows]
     if any(delta.low < delta.high for delta in deltas):
         trace.low = [value + delta.low - delta.value for value, delta in zip(y, deltas, strict=True)]
         trace.high = [value + delta.high - delta.value for value, delta in zip(y, deltas, strict=True)]
@@ -53,18 +68,16 @@ def _curves(metric: Metric, curves: Sequence[Series], suffix: str) -> Chart:
     numeric, traces = all(series.is_numeric for series in curves), []
     published: list[Trace] = []
     judges = ", ".join(dict.fromkeys(row.judge for series in curves for row in series.rows if row.judge))
-    # With and without lam, a curve keeps its colour.
-    paired = len({series.fixed.get("schedule.lam") for series in curves}) == 2
-    alike = grouped(curves, lambda s: (s.kind, s.fixed | {"schedule.lam": None}) if paired else id(s))
-    for number, series in ((number, series) for number, same in enumerate(alike) for series in same):
+    for series, shade, line in _styled(curves):
         x = [series.x(row) if numeric else str(series.x(row)) for row in series.rows]
         name = series.where(curves) or (series.axis if len(curves) > 1 else "measured")
-        traces.append(_measured(series, metric, name, number, x))
-        traces[-1].line = "solid" if series is alike[number][0] else "dashed"
+        traces.append(_with_intervals(Trace(name, x, _values(series, metric), shade, line), series, metric))
         if any(metric.name in row.point.published for row in series.rows):
             y = [row.point.published.get(metric.name, math.nan) for row in series.rows]
             name = "published" + " (another judge)" * bool(judges)
-            published.append(Trace(name, x, y, colour(number), "dotted", "diamond", in_legend=not published))
+            published.append(
+                Trace(name, x, y, shade, "dotted" if numeric else "none", "diamond", in_legend=not published)
+            )
 
     axis, shared = curves[0].axis, curves[0].where() if len(curves) == 1 else ""
     caption = f"{metric.name} against {axis}{shared and f', at {shared}'}{judges and f', judged by {judges}'}."
@@ -74,8 +87,6 @@ def _curves(metric: Metric, curves: Sequence[Series], suffix: str) -> Chart:
     chart = Chart(_file_name("curve", metric.name, suffix), caption, _axis_title(axis), metric.name, traces + published)
     if not numeric:
         chart.kind = "categories"
-        for trace in chart.traces:
-            trace.line = "none"
     elif (xs := sorted({x for trace in traces for x in trace.x}))[0] > 0 and xs[-1] >= 10 * xs[0]:
         chart.log_x, chart.x_ticks = True, _log_ticks(xs)
     return chart
@@ -99,6 +110,7 @@ def _joined(row: Row, metric: Metric, rows: Sequence[Row]) -> float:
 def _thresholds(across: Metric, up: Metric, rows: Sequence[Row], floor: float) -> Iterator[Trace]:
     """Each ends at its first point under the `floor` of `across`. Its long tail would squeeze the knobs' curves."""
     holders = [row for row in rows if row.controls and {across.name, up.name} <= row.controls[0].metrics.keys()]
+    holders = [row for row in holders if row.point.passes == max(other.point.passes for other in holders)]
     for row in holders:
         for number, controls in enumerate(grouped(row.controls, lambda control: control.key)):
             beyond = [n for n, control in enumerate(controls) if control.metrics[across.name] < floor]
@@ -114,9 +126,9 @@ def _thresholds(across: Metric, up: Metric, rows: Sequence[Row], floor: float) -
 def _trade_off(across: Metric, up: Metric, curves: Sequence[Series], rows: Sequence[Row]) -> Chart:
     """One metric against another, along each curve."""
     curves, traces = [series for series in curves if up in series.rows[0].point.metrics], []
-    for number, series in enumerate(curves):
+    for series, shade, line in _styled(curves):
         x, y = ([_joined(row, metric, rows) for row in series.rows] for metric in (across, up))
-        trace = Trace(", ".join(filter(None, [series.axis, series.where(curves)])), x, y, colour(number))
+        trace = Trace(", ".join(filter(None, [series.axis, series.where(curves)])), x, y, shade, line)
         trace.labels = [str(series.x(row)) for row in series.rows]
         names = [row.name("evaluator") for row in series.rows]
         trace.notes = [f"{n}\n{_number(b, up)}\n{_number(a, across)}" for n, a, b in zip(names, x, y, strict=True)]
@@ -193,7 +205,7 @@ def plots(comparison: Comparison) -> list[Chart]:
     charts = [_trade_off(named[asked["x"]], metrics[0], curves, rows)] if asked.get("x") in named else []
     charts += [*_rankings(comparison), *_metric_curves(metrics, curves)]
     if asked and charts:
-        charts[0].wide = True
+        charts[0].wide = charts[0].leading = True
     if {"precision", "recall"} <= named.keys() and any(math.isfinite(row.value(named["recall"])) for row in rows):
         knobs = [series for series in curves if series in main or series.key.startswith("schedule")]
         charts.append(_trade_off(named["recall"], named["precision"], knobs, rows))

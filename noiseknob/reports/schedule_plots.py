@@ -9,6 +9,7 @@ from noiseknob.reports.rows import Row
 from noiseknob.schedules.knobs import Schedule, power
 from noiseknob.schedules.tables import TABLES, TRAIN_STEPS, Table
 
+_KEYS = ("name", "lam", "t_min", "t_max")  # The others leave the levels as they are.
 _TIMESTEPS = np.arange(0, TRAIN_STEPS, 3)
 _LOG_SNRS = np.linspace(-3, 3, 121)
 
@@ -58,7 +59,7 @@ def _any_levels(used: Sequence[Schedule]) -> Chart:
 
 
 def schedule_charts(rows: Sequence[Row]) -> Iterator[Chart]:
-    used = [Schedule(**row.point.config["schedule"]) for row in rows]
+    used = [Schedule(**{key: row.point.setting(f"schedule.{key}") for key in _KEYS}) for row in rows]
     if known := [schedule for schedule in used if schedule.name in TABLES]:
         yield from _tables(known)
     if own := [schedule for schedule in used if schedule.name not in TABLES and schedule.lam != 1]:

@@ -11,7 +11,8 @@ from noiseknob.schedules.knobs import KNOBS, LAM_OPTIONS
 from noiseknob.sweeps.sweep import Sweep
 
 PASSES = "passes"
-_LAM, _STEPS, _ENSEMBLE = "schedule.lam", "sampler.steps", "sampler.ensemble"
+LAM = "schedule.lam"
+_STEPS, _ENSEMBLE = "sampler.steps", "sampler.ensemble"
 _KNOBS = [f"schedule.{knob}" for knob in KNOBS]
 
 
@@ -65,8 +66,8 @@ def _curve(key: str, members: list[Row], rows: Sequence[Row], *moving: str) -> S
     """It is named by what differs among `rows`, and a rival knob's not after a `lam` that is at rest."""
     labels = _others(members[0], key, *moving)
     fixed = {name: value for name, value in labels.items() if any(row.labels.get(name) != value for row in rows)}
-    if key in _KNOBS and fixed.get(_LAM) == 1:
-        del fixed[_LAM]
+    if key in _KNOBS and fixed.get(LAM) == 1:
+        del fixed[LAM]
     return Series(key, fixed, members)
 
 
@@ -91,7 +92,7 @@ def _along_passes(rows: Sequence[Row]) -> list[Series]:
 
 def _along(key: str, rows: Sequence[Row]) -> list[Series]:
     if key in _KNOBS:
-        idle = [f"schedule.{option}" for option in LAM_OPTIONS] if key == _LAM else []
+        idle = [f"schedule.{option}" for option in LAM_OPTIONS] if key == LAM else []
         curves = list(_from_rest(key, rows, *idle))
     else:
         curves = grouped(rows, lambda row: _others(row, key))
@@ -133,4 +134,4 @@ def series_of(comparison: Comparison) -> list[Series]:
         else:
             found += [series for series in curves if not placed.issuperset(series.rows)]
     placed = {row for series in found for row in series.rows}
-    return found + [_curve(_LAM, [row], rows) for row in rows if row not in placed]
+    return found + [_curve(LAM, [row], rows) for row in rows if row not in placed]

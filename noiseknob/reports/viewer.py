@@ -16,10 +16,9 @@ from noiseknob.reports.changes import Changes, Item, changes_along
 from noiseknob.reports.examples import PICTURE_SIDE, Examples, View
 from noiseknob.reports.rows import Row
 from noiseknob.reports.series import Series
-from noiseknob.reports.verdicts import short_name
 from noiseknob.tasks.drawing import Panel
 
-MAX_BYTES = 9_000_000  # Of pictures and maps. With the plotting library, the page stays under 15 MB.
+MAX_BYTES = 8_500_000  # Of pictures and maps. With the plotting library, the page stays under 15 MB.
 MAX_PICTURED = 256  # Prompts or seeds. DrawBench has 200.
 _MAX_PHOTO_VIEWS, _MAX_PICTURES = 1600, 5000  # Items times points, which bounds the time.
 _BYTES_PER_PIXEL = 0.35  # Of a generated picture as JPEG and base64.
@@ -106,10 +105,10 @@ def _curve(series: Series, examples: Examples, items: Sequence[Item]) -> dict[st
     }
 
 
-def _row(row: Row, rows: Sequence[Row]) -> dict[str, Any]:
+def _row(row: Row) -> dict[str, Any]:
     seeds = len(row.results)
     seed = f"Seed {row.point.setting('sampler.seed')} is shown, the first of {seeds}." if seeds > 1 else ""
-    return {"name": short_name(row, rows), "judge": row.judge or "the evaluator", "seed": seed}
+    return {"name": row.name(), "judge": row.judge or "the evaluator", "seed": seed}
 
 
 def _chosen(examples: Examples) -> tuple[list[Item], int]:
@@ -145,7 +144,7 @@ def viewer(examples: Examples) -> dict[str, Any] | None:
         "noun": {"image": "photos", "prompt": "prompts"}.get(examples.rows[0].point.takes, "seeds"),
         "total": examples.total,
         "items": [{"title": examples.title(i), "category": examples.category(i), "views": views[i]} for i in items],
-        "rows": [_row(row, examples.rows) for row in examples.rows],
+        "rows": [_row(row) for row in examples.rows],
         "curves": [_curve(series, examples, items) for series in examples.curves],
         "texts": texts.of(items),
     }

@@ -109,13 +109,18 @@ function photoViewer() {
     showAndRemember();
   }
 
+  function nameOf(row) {
+    const { axis, stops } = filters.curve, own = stops.find((one) => one.row === row);
+    return own ? `${axis}=${own.value}` : rows[row].name;
+  }
+
   // Beside the slider's point stands the reference; or, beside the reference, the point that the order is by.
   function figures(item, view) {
     const { reference } = filters.curve, other = stop.row === reference ? filters.orderedBy?.row : reference, before = item.views[other];
     const [prediction, ...others] = view.panels, seen = texts[view.photo];
     return Promise.all([
-      ...(before ? [panelFigure("other", `At ${rows[other].name}:`, { ...before.panels[0], caption: null }, texts[before.photo], texts)] : []),
-      panelFigure("prediction", `At ${rows[stop.row].name}.`, prediction, seen, texts),
+      ...(before ? [panelFigure("other", `At ${nameOf(other)}:`, { ...before.panels[0], caption: null }, texts[before.photo], texts)] : []),
+      panelFigure("prediction", `At ${nameOf(stop.row)}.`, prediction, seen, texts),
       ...others.map((panel) => panelFigure(panel.name, `${TITLES[panel.name]}.`, panel, seen, texts)),
       panelFigure("picture", "What the model saw.", { picture: view.photo }, seen, texts),
     ]).then((all) => {
@@ -166,7 +171,7 @@ function pictureStrips() {
       const why = view ? "Blanked by the safety checker" : "Not among this point's items";
       return make("figure", {}, make("div", { className: "blanked" }, why), caption);
     }
-    const image = make("img", { loading: "lazy", src: texts[view.panels[0].picture], alt: `${item.title}, at ${name}` });
+    const image = make("img", { src: texts[view.panels[0].picture], alt: `${item.title}, at ${name}` });
     image.addEventListener("load", () => image.classList.toggle("small", image.naturalWidth <= 64));
     if (view.reasoning.length) {
       const paragraphs = view.reasoning.map(([turn, text]) => make("p", {}, make("b", {}, `${turn}:`), " ", text));
