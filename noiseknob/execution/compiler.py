@@ -30,7 +30,7 @@ class Compiler:
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, which runs compiled while the compiler is on. Each new shape compiles again."""
-        compiled = functools.cache(lambda: _compile(function))
+        compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
         traced = set()
 
         @functools.wraps(function)
@@ -40,8 +40,10 @@ class Compiler:
             shapes = tuple(leaf.shape for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor))
             try:
                 with contextlib.ExitStack() as held:
-                    for lock in () if shapes in traced else self._locks:
-                        held.enter_context(lock)
+                    if shapes not in traced:
+                        for lock in self._locks:
+                            held.enter_context(lock)
+                        use_node_cache()
                     output, outcome = compiled()(*arguments, **options), COMPILES
             except Exception as error:  # From torch, Triton, the C compiler or the cache's disk.
                 if out_of_memory(error):
@@ -54,11 +56,6 @@ class Compiler:
             return output
 
         return call
-
-
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    use_node_cache()
-    return torch.compile(function, dynamic=False)
 
 
 def use_node_cache() -> None:
