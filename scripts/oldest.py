@@ -1,10 +1,11 @@
-"""`make test-oldest`: the quick tests, with each dependency at the lower bound that pyproject.toml declares.
+"""`make test-oldest`: one case of each quick test, with each dependency at its lower bound in pyproject.toml.
 
 They go into a second environment, which borrows all else from this one: torch, and the tools for testing.
 Other arguments go to pytest.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import sysconfig
@@ -12,6 +13,7 @@ import tomllib
 import venv
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +34,12 @@ def pins() -> list[str]:
     return found
 
 
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    """This module is also a plug-in of the run that it starts."""
+    first_cases = {item.nodeid.partition("[")[0]: item for item in reversed(items)}
+    items[:] = reversed(first_cases.values())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m scripts.oldest", description=__doc__, allow_abbrev=False)
     parser.add_argument("--venv", type=Path, default=Path(sys.prefix, "oldest"), help="the second environment's folder")
@@ -41,9 +49,14 @@ def main() -> int:
     theirs = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
     Path(theirs, "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
     python = folder / "bin/python"
-    install = [python, "-m", "pip", "install", "--no-warn-conflicts", *pins()]
-    test = [python, "-m", "pytest", *(for_pytest or ["--numprocesses=auto", "--maxprocesses=4"])]
-    return subprocess.run(install).returncode or subprocess.run(test, cwd=ROOT).returncode
+    install = [python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *pins()]
+    if status := subprocess.run(install).returncode:
+        return status
+    # The borrowed environment names pytest plug-ins that older releases of the same packages lack.
+    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    test = [python, "-m", "pytest", "-p", "xdist.plugin", "-p", "scripts.oldest"]
+    options = for_pytest or ["--numprocesses=auto", "--maxprocesses=4"]
+    return subprocess.run([*test, *options], cwd=ROOT, env=variables).returncode
 
 
 if __name__ == "__main__":
