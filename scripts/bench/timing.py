@@ -60,6 +60,7 @@ class Bench:
     steps: int | None
     small: bool = False  # Whether tiny networks stand in for the full-size ones.
     peak_mb: float = 0.0  # Of the last command's largest process.
+    cpu_seconds: float = 0.0  # Of the last command and its workers.
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -70,6 +71,7 @@ class Bench:
             process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
             _, status, usage = os.wait4(process.pid, 0)
             elapsed, self.peak_mb = time.perf_counter() - start, usage.ru_maxrss / 1024
+            self.cpu_seconds = usage.ru_utime + usage.ru_stime
             log.seek(0)
             if status:
                 raise RuntimeError(f"{command} failed:\n{log.read().decode()}")
