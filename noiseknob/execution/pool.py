@@ -20,7 +20,11 @@ from noiseknob.execution.batch import Batch, BatchResult
 from noiseknob.execution.components import Components
 from noiseknob.execution.placement import Placement
 from noiseknob.execution.worker import Worker
+from noiseknob.files import stamp
 from noiseknob.plugins import live
+from noiseknob.plugins.build import TARGET
+from noiseknob.plugins.members import is_own
+from noiseknob.plugins.source import imported_files
 
 
 def _serve(worker: Worker, pipe: Connection) -> None:
@@ -50,6 +54,14 @@ def _work(device: str, threads: int, pipes: list[Connection], live_classes: byte
     threading.Event().wait()
 
 
+def _modules_in(config: Any) -> Iterator[str]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _modules_in(value)
+        elif key == TARGET or (key == "name" and isinstance(value, str) and "." in value):  # A class, or a schedule.
+            yield value.replace(":", ".").rpartition(".")[0]
+
+
 class WorkerPool:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -57,6 +69,7 @@ class WorkerPool:
         self._pipes: dict[Any, tuple[int, BaseProcess]] = {}
         self._command = ""
         self._inherited: Any = None  # All that the worker processes took from this one when they started.
+        self._sources: dict[Path, tuple[int, ...]] = {}  # The user's files that they may have imported since.
         self._live_classes: bytes | None = b""
 
     def _begin(self, command: str) -> None:
@@ -65,8 +78,10 @@ class WorkerPool:
         # A W&B agent changes its variables for each trial.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
         inherited = Path.cwd(), list(sys.path), environment, live.names() and command
-        if inherited != self._inherited:
+        edited = any(not path.exists() or stamp(path) != before for path, before in self._sources.items())
+        if edited or inherited != self._inherited:
             self.close()
+            self._sources = {}
         self._inherited = inherited
         alone = len(self.placement.devices) == self.placement.in_flight == 1
         self._live_classes = None if alone else live.packed()
@@ -74,6 +89,11 @@ class WorkerPool:
             self._worker = None
         elif self._worker is None:
             self._worker = Worker(self.placement.devices[0], self.placement.threads)
+
+    def _note_sources(self, batch: Batch, components: Components) -> None:
+        modules = [module for module in _modules_in(batch.config) if not is_own(module)]
+        if modules and components.first_time("sources", modules):
+            self._sources = {path: stamp(path) for path in imported_files(modules).values()} | self._sources
 
     def _start(self) -> None:
         by_worker = []
@@ -106,6 +126,7 @@ class WorkerPool:
         failures: list[Exception] = []
         try:
             for batch in batches:
+                self._note_sources(batch, components)
                 if not self._pipes:
                     self._start()
                 if len(busy) == len(self._pipes):

@@ -157,3 +157,21 @@ def test_sigterm_leaves_no_child_behind(tmp_path, phase):
     finally:
         for pid in started_by(tmp_path):
             os.kill(pid, signal.SIGKILL)
+
+
+def test_workers_that_are_kept_do_not_run_a_module_that_was_replaced():
+    Path("evaluator").mkdir()
+    Path("evaluator/own.yaml").write_text("_target_: kept_scorer.Own")
+    Path("kept_scorer.py").write_text(
+        "import kept_value\nfrom noiseknob.stats.metrics import Metric\n"
+        "class Own:\n    takes, needs, metrics = None, set(), [Metric('own')]\n"
+        "    def score(self, case): return {'own': kept_value.VALUE}\n"
+    )
+    python(f"""
+import os, pathlib, noiseknob
+settings = {SMALL | {"evaluator": "own", "logger": "none", "runtime.overlap": True}}
+for value in (1, 2):
+    pathlib.Path("kept_value.py").write_text(f"VALUE = {{value}}")
+    os.utime("kept_value.py", (1e9, 1e9))  # As when an older copy is moved into place.
+    assert noiseknob.sweep(settings, config_dir=".", report=False)["own"].item() == value
+""")
