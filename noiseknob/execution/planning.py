@@ -1,15 +1,18 @@
 """From what the user asked for to a checked sweep, and from there to finished points."""
 
+import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from noiseknob.errors import UserError
 from noiseknob.execution.components import Components
 from noiseknob.execution.gallery import save_gallery
 from noiseknob.execution.point import Point, normalise
 from noiseknob.execution.preflight import Preflight
 from noiseknob.execution.runner import Runner
 from noiseknob.files import digest
+from noiseknob.plugins.build import TARGET, code_named, target_of
 from noiseknob.schedules.knobs import MODEL
 from noiseknob.schedules.tables import TABLES
 from noiseknob.sweeps.folder import freeze
@@ -98,8 +101,17 @@ def _spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> PointSpe
     return spec
 
 
+def _import_afresh(configs: list[dict[str, Any]], components: Components) -> None:
+    """Each is imported before the next is looked at, which may share an edited helper with it."""
+    for name in dict.fromkeys(name for config in configs for name in code_named(config)):
+        components.refresh({TARGET: name})
+        with contextlib.suppress(UserError):  # Checking the point says so, with the key.
+            target_of("", {TARGET: name})
+
+
 def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
     """Raises UserError for anything wrong with any point. Writes nothing."""
+    _import_afresh(sweep.points, components)
     configs = [normalise(config, components) for config in sweep.points]
     specs: dict[str, PointSpec] = {}
     notes: list[str] = []

@@ -22,7 +22,7 @@ from noiseknob.execution.placement import Placement
 from noiseknob.execution.worker import Worker
 from noiseknob.files import stamp
 from noiseknob.plugins import live
-from noiseknob.plugins.build import TARGET
+from noiseknob.plugins.build import code_named
 from noiseknob.plugins.members import is_own
 from noiseknob.plugins.source import imported_files
 
@@ -54,14 +54,6 @@ def _work(device: str, threads: int, pipes: list[Connection], live_classes: byte
     threading.Event().wait()
 
 
-def _modules_in(config: Any) -> Iterator[str]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _modules_in(value)
-        elif key == TARGET or (key == "name" and isinstance(value, str) and "." in value):  # A class, or a schedule.
-            yield value.replace(":", ".").rpartition(".")[0]
-
-
 class WorkerPool:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -91,7 +83,7 @@ class WorkerPool:
             self._worker = Worker(self.placement.devices[0], self.placement.threads)
 
     def _note_sources(self, batch: Batch, components: Components) -> None:
-        modules = [module for module in _modules_in(batch.config) if not is_own(module)]
+        modules = [name.replace(":", ".").rpartition(".")[0] for name in code_named(batch.config) if not is_own(name)]
         if modules and components.first_time("sources", modules):
             self._sources = {path: stamp(path) for path in imported_files(modules).values()} | self._sources
 

@@ -4,7 +4,7 @@ import difflib
 import inspect
 import os
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from types import NoneType
@@ -40,6 +40,17 @@ def target_of(group: str, spec: Spec) -> Callable[..., Any]:
     if not callable(target):
         raise UserError(f"{group}.{TARGET}={spec[TARGET]} is no class; name one, as in module.Class")
     return target
+
+
+def code_named(config: Spec) -> Iterator[str]:
+    """The dotted names in a point's config: of its classes, also among their arguments, and of its schedule."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from code_named(value)
+            if key == "schedule" and "." in str(value.get("name")):
+                yield str(value["name"])
+        elif key == TARGET:
+            yield str(value)
 
 
 @cache

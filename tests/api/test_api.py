@@ -137,6 +137,14 @@ def test_two_config_folders_may_have_modules_of_one_name():
         assert noiseknob.sweep(SMALL | {"evaluator": "own"}, config_dir=f"mine{value}")["own"].tolist() == [value]
 
 
+def test_an_edited_schedule_is_imported_anew():
+    for power in (1, 2):
+        source = f"from noiseknob.schedules.tables import scaled_linear\ndef table(): return scaled_linear() ** {power}"
+        Path("edited_table.py").write_text(source)
+        own = noiseknob.sweep(SMALL | {"schedule.name": "edited_table.table"})
+        assert own["pq"].item() == pytest.approx(noiseknob.sweep(SMALL | {"schedule.lam": power})["pq"].item())
+
+
 def test_the_callers_process_is_left_as_it_was(photo):
     def state():
         torchs = torch.get_num_threads(), torch.get_rng_state().tolist(), torch.is_grad_enabled()
