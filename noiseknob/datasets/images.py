@@ -139,20 +139,13 @@ def id_colours(ids: IdMap) -> Image.Image:
     return Image.frombytes("RGB", ids.shape[::-1], ids.astype("<u4").tobytes(), "raw", "RGBX")
 
 
-def _channels(ids: IdMap) -> NDArray[np.uint8]:
-    return ids.astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3]
-
-
 def id_png(ids: IdMap) -> bytes:
-    """`id_colours` as a PNG, in a tenth of Pillow's time: each row is stored as its difference from the one above."""
+    """`id_colours` as a PNG, in a fifth of Pillow's time: each row is stored as its difference from the one above."""
     rows, cols = ids.shape
-    flat = ids.ravel()
-    below = np.flatnonzero(flat[cols:] != flat[:-cols]) + cols
-    lines = np.zeros((rows, 1 + 3 * cols), np.uint8)
-    lines[:, 0] = 2  # PNG's number for that filter.
-    pixels = lines[:, 1:].reshape(rows, cols, 3)
-    pixels[0] = _channels(flat[:cols])
-    pixels[np.divmod(below, cols)] = _channels(flat[below]) - _channels(flat[below - cols])
+    colours = np.frombuffer(id_colours(ids).tobytes(), np.uint8).reshape(rows, 3 * cols)
+    lines = np.empty((rows, 1 + 3 * cols), np.uint8)
+    lines[:, 0], lines[0, 1:] = 2, colours[0]  # 2 is PNG's number for that filter.
+    np.subtract(colours[1:], colours[:-1], out=lines[1:, 1:])
     file = io.BytesIO(b"\x89PNG\r\n\x1a\n")
     file.seek(0, io.SEEK_END)
     header = struct.pack(">IIBBBBB", cols, rows, 8, 2, 0, 0, 0)  # 8-bit RGB.
