@@ -11,7 +11,6 @@ from noiseknob.datasets.base import IdMap, Panoptic, Picture, Segment
 
 VOID = 0
 MAX_ID = 2**24 - 1  # As in COCO's PNGs.
-_IS_RED = np.tile([True, False, False], 2**15)  # For a strip of pixels that stays in the CPU's cache.
 
 
 class Overlaps(NamedTuple):
@@ -36,32 +35,41 @@ def overlaps(first: IdMap, second: IdMap) -> Overlaps:
     return _count_runs(one_ids, other_ids, np.diff(starts, append=len(a)))
 
 
-def _run_starts(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> NDArray[np.intp]:
-    """In two strips of RGB bytes, where a pixel begins that is the first, or differs from the last in either."""
-    differs = a[3:] != a[:-3]
-    differs |= b[3:] != b[:-3]
-    starts = np.empty(len(a) - 2, bool)
-    np.bitwise_or(differs[:-2], differs[1:-1], out=starts[3:])
-    starts[3:] |= differs[2:]
-    starts[0] = True
-    starts &= _IS_RED[: len(starts)]
-    return starts.nonzero()[0]
+def _changed_bytes(colours: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A bit for each byte of RGB after the first pixel: whether the pixel before has another there."""
+    return np.packbits(colours[3:] != colours[:-3], bitorder="little")
 
 
-def _ids_at(colours: NDArray[np.uint8], offsets: NDArray[np.intp]) -> NDArray[np.uint64]:
-    """The ids whose three bytes begin at these offsets, of which the first is 0."""
+def _changed_pixels(changed: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """The pixels with any of their three bits set. Going by blocks of eight keeps NumPy off its slow, sparse path."""
+    padded = np.append(changed, np.zeros(3, np.uint8))
+    blocks = np.ndarray((len(padded) - 1) // 3, "<u4", padded, strides=(3,)) & np.uint32(0xFFFFFF)
+    busy = (blocks != 0).nonzero()[0]
+    bits = blocks.take(busy)
+    bits = (bits | bits >> 1 | bits >> 2) & 0o11111111  # Every third bit stands for its pixel.
+    bits = (bits | bits >> 2) & 0o03030303  # These three steps push them together into one byte.
+    bits = (bits | bits >> 4) & 0o00170017
+    bits = (bits | bits >> 8).astype(np.uint8)
+    found = np.unpackbits(bits, bitorder="little").view(bool).nonzero()[0]
+    return busy.take(found >> 3) << 3 | found & 7
+
+
+def _run_ids(colours: NDArray[np.uint8], offsets: NDArray[np.intp]) -> NDArray[np.uint64]:
+    """The first pixel's id, and those in the three bytes after each offset."""
     words = np.ndarray(len(colours) - 3, "<u4", colours, strides=(1,))
-    ids = np.empty(len(offsets), np.uint64)
-    ids[0], ids[1:] = int.from_bytes(colours[:3].tobytes(), "little"), words[offsets[1:] - 1] >> 8
+    ids = np.empty(1 + len(offsets), np.uint64)
+    ids[0], ids[1:] = int.from_bytes(colours[:3].tobytes(), "little"), words[offsets] >> 8
     return ids
 
 
 def colour_overlaps(first: Picture, second: Picture) -> Overlaps:
     """`overlaps` of two maps in COCO's colours, without making an id of every pixel."""
     a, b = first.ravel(), second.ravel()
-    strips = (slice(start, start + len(_IS_RED)) for start in range(0, len(a), len(_IS_RED)))
-    offsets = np.concatenate([strip.start + _run_starts(a[strip], b[strip]) for strip in strips])
-    return _count_runs(_ids_at(a, offsets), _ids_at(b, offsets), np.diff(offsets, append=len(a)) // 3)
+    changed = _changed_bytes(a) | _changed_bytes(b)
+    changed[:: 3 * 2**12] |= 1  # A run's length must fit 16 bits.
+    starts = _changed_pixels(changed) + 1
+    offsets, lengths = 3 * starts - 1, np.diff(np.concatenate([[0], starts, [len(a) // 3]]))
+    return _count_runs(_run_ids(a, offsets), _run_ids(b, offsets), lengths)
 
 
 def _count_runs(one_ids: NDArray[np.uint64], other_ids: NDArray[np.uint64], lengths: NDArray[np.intp]) -> Overlaps:
