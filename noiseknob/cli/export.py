@@ -8,7 +8,7 @@ from noiseknob.execution.export import ChangedTruth, TruthExport, export_predict
 from noiseknob.sweeps.results import Result, results_of
 from noiseknob.sweeps.sweep import Sweep
 from noiseknob.tasks.exporter import Exporter
-from noiseknob.tasks.segmentation.export import COCO
+from noiseknob.tasks.registry import task_of
 
 
 def _export(exporter: Exporter, result: Result, truths: TruthExport) -> str | None:
@@ -33,7 +33,7 @@ def _export(exporter: Exporter, result: Result, truths: TruthExport) -> str | No
 
 def main(arguments: Namespace) -> int:
     sweep, status = Sweep.open(arguments.folder), 0
-    exports = [(COCO, result) for result in results_of(sweep) if result.point.gives == "segments"]
+    exports = [(exporter, result) for result in results_of(sweep) if (exporter := task_of(result.point.gives).exporter)]
     if not exports:
         raise UserError(
             f"{sweep.folder} holds no id maps to export; its predictions are under {sweep.folder / 'points'}"

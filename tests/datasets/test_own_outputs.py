@@ -24,3 +24,10 @@ def test_outputs_under_the_root_are_no_photos(run, cli, tmp_path):
     (tmp_path / "first release/.noiseknob").unlink()
     assert sorted(folder(tmp_path).ids()) == names
     assert len(folder(next(tmp_path.glob("export/*/predictions"))).ids()) == 3  # Unless they are asked for.
+
+
+def test_predictions_beside_the_photos_are_no_photos(cli, tmp_path):
+    Image.fromarray(scene(0)[0]).save("0.png")
+    for place in (".", "masks"):
+        assert cli("predict", "0.png", "sampler.steps=1", f"paths.out={place}").status == 0
+    assert len(list(tmp_path.rglob("*.png"))) > 2 and folder(tmp_path).ids() == ["0.png"]
