@@ -1,31 +1,54 @@
 """Draws the pictures of the docs.
 
 python scripts/make_pictures.py mini SWEEP_FOLDER docs/mini.png     from the folder of `make sweep`
+python scripts/make_pictures.py budget SWEEP_FOLDER docs/budget.png from that of experiment=budget
 python scripts/make_pictures.py cifar docs/cifar.png
 """
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 import noiseknob
+from noiseknob.reports.charts import colour
 from noiseknob.reports.compare import Comparison
-from noiseknob.reports.examples import anchors, painted, photo_views
+from noiseknob.reports.examples import Examples
 from noiseknob.reports.figures import grid
+from noiseknob.reports.paper import STYLE
+from noiseknob.reports.rows import grouped
 from noiseknob.sweeps.sweep import Sweep
 
 
 def mini(folder: str) -> Figure:
     """The three scenes whose PQ changes most."""
     comparison = Comparison([Sweep.open(Path(folder))])
-    rows, photos = [comparison.rows[number] for number in (0, 2, 4, 6, 7)], photo_views(comparison, 3)
-    cells = []
-    for photo, views in photos:
-        maps = [photo.truth, *(views[row].prediction for row in rows)]
-        cells.append([photo.picture, *(painted(ids, anchors(ids, photo.truth)) for ids in maps if ids is not None)])
+    rows, examples = [comparison.rows[number] for number in (0, 2, 4, 6, 7)], Examples(comparison, on_photo=True)
+    items = examples.items[:3]
+    predictions = [examples.pictures(row, items) for row in rows]
+    truths = {item: view.panels[-1].picture() for item, view in examples.views(rows[0], items) if view.panels}
+    cells = [[examples.photos[item].picture, truths[item], *(each[item] for each in predictions)] for item in items]
     columns = ["scene", "ground truth", *(f"lam={row.labels['schedule.lam']}" for row in rows)]
-    return grid(cells, [f"scene {photo.id}" for photo, _ in photos], columns)
+    return grid(cells, [f"scene {item.id}" for item in items], columns)
+
+
+def budget(folder: str) -> Figure:
+    rows = Comparison([Sweep.open(Path(folder))]).rows
+    metric, figure = rows[0].point.metrics[0], Figure((5.6, 2.3))
+    axes = figure.subplots()
+    for same in grouped(rows, lambda row: (row.labels["sampler.ensemble"] > 1, row.labels["schedule.lam"])):
+        merged, lam = same[0].labels["sampler.ensemble"] > 1, same[0].labels["schedule.lam"]
+        curve = sorted((row.point.passes, row.value(metric)) for row in same)
+        name = f"{'ensemble' if merged else 'one sample'}, lam {lam:g}"
+        axes.plot(*zip(*curve, strict=True), "o-" if lam == 1 else "o--", color=colour(int(merged)), label=name)
+    axes.set(xlabel="network passes for one image", ylabel="PQ", xscale="log")
+    axes.set_title(f"Synthetic: model=mini on {rows[0].point.items} generated scenes", size=9, loc="left")
+    axes.set_xticks(ticks := sorted({row.point.passes for row in rows}), map(str, ticks))
+    axes.minorticks_off()
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), reverse=True)
+    return figure
 
 
 def cifar() -> Figure:
@@ -41,5 +64,7 @@ def cifar() -> Figure:
 
 
 if __name__ == "__main__":
-    figure = mini(sys.argv[2]) if sys.argv[1] == "mini" else cifar()
-    figure.savefig(sys.argv[-1], dpi=100, bbox_inches="tight")
+    name, *folders, target = sys.argv[1:]
+    pictures: dict[str, Callable[..., Figure]] = {"mini": mini, "budget": budget, "cifar": cifar}
+    with rc_context(STYLE if name == "budget" else None):
+        pictures[name](*folders).savefig(target, dpi=100, bbox_inches="tight")

@@ -3,6 +3,8 @@
 import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from noiseknob.cli.run import conclude, requested
 from noiseknob.config.grammar import written
@@ -11,10 +13,16 @@ from noiseknob.execution.tuner import tune
 from noiseknob.files import write_json
 
 
+def _overrides(settings: Mapping[str, Any], typed: Iterable[str]) -> list[str]:
+    """A key that was added with `+` needs it again."""
+    spelled = {key.lstrip("+"): key for key in (text.partition("=")[0] for text in typed)}
+    return [f"{spelled.get(key, key)}={written(value)}" for key, value in settings.items()]
+
+
 def main(arguments: Namespace) -> int:
     request = requested(arguments, multirun=True)
     with Runner() as runner, tune(request, arguments.metric, arguments.passes, runner) as tuning:
-        overrides = [f"{key}={written(value)}" for key, value in tuning.settings(tuning.winner).items()]
+        overrides = _overrides(tuning.settings(tuning.winner), arguments.overrides)
         write_json(tuning.sweep.folder / "tune.json", tuning.record() | {"overrides": overrides})
         print(f"Tried {len(tuning.search.points)} settings on the search half. On the other half:")
         status = conclude(tuning.sweep)

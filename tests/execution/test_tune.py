@@ -22,7 +22,7 @@ from noiseknob.stats.metrics import Metric, SetMetric
 
 class Model:
     takes, gives, schedule, batch_sizes = None, "number", "model", {"cpu": 256}
-    def __init__(self, label: str): pass
+    def __init__(self, label: str, extra: int = 0): pass
     def load(self, device, dtype): return self
     def generate(self, inputs, generators, schedule, sampler):
         if schedule.lam > 2 or (schedule.lam == 1.31 and len(inputs) != 25):
@@ -143,9 +143,9 @@ def test_lam_alone_is_refined_and_every_value_keeps_a_score(tune, toy):
 
 
 def test_a_set_metric_waits_for_enough_items(tune, toy):
-    result = tune(*toy, "--metric", "median", "schedule.lam=1.3,1.6", "model.label='a b',c")
+    result = tune(*toy, "--metric", "median", "schedule.lam=1.3,1.6", "model.label='a b',c", "+model.extra=1,2")
     assert result.record["lam"] == 1.3 and {entry["items"] for entry in result.record["tried"]} == {100}
-    assert reused(result) == ["schedule.lam=1.3", "model.label='a b'"]
+    assert reused(result) == ["schedule.lam=1.3", "model.label='a b'", "+model.extra=1"]
 
 
 def test_settings_that_fail_are_left_out_by_name(tune, toy):

@@ -178,7 +178,8 @@ def test_the_experiment_runs_marigold(cli, middlebury):
     from tiny_pipelines import saved
 
     data = depth_folder(*(array[::32, ::47] for array in middlebury))
-    result = cli("run", "experiment=depth", f"model.base={saved('marigold')}", *data, "logger=none", "paths.out=out")
+    model = [f"model.base={saved('marigold')}", "runtime.threads=1"]
+    result = cli("run", "experiment=depth", *model, *data, "logger=none", "paths.out=out")
     result.folder = Path("out")
     assert result.status == 0 and len(set(result.column("abs_rel"))) == 12
     assert result.work("sampled") == 60
