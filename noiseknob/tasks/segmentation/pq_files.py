@@ -136,6 +136,6 @@ def score_files(
             values = {metric.name: (result[metric.name], _value(metric, resampled)) for metric in METRICS}
             first = first or values
             for name in values if number else ():
-                value, draws = (ours - theirs for ours, theirs in zip(values[name], first[name], strict=True))
-                result |= percentile_interval(value, draws, len(images)).cells(name)
+                (value, draws), (first_value, first_draws) = values[name], first[name]
+                result |= percentile_interval(value - first_value, draws - first_draws, len(images)).cells(name)
         yield result
