@@ -91,13 +91,13 @@ def _first_regions(ballots: Ballots) -> Integers:
 
 
 def _joined(ballots: Ballots, region: Integers) -> Integers:
-    """Joins regions while over half of the members keep them together. A member in which both are void abstains."""
+    """Joins regions while they are together in over half of the members that label the better labelled one."""
     while True:
         overlaps, area = ballots.overlaps(region)
         voters = overlaps.sum(1) / area
         pairs = (overlaps @ overlaps.T).tocoo()
         one, other = pairs.coords
-        share = pairs.data / (area[one] * area[other]) / ((voters[one] + voters[other]) / 2)
+        share = pairs.data / (area[one] * area[other]) / np.maximum(voters[one], voters[other])
         majorities = np.flatnonzero((one < other) & (share > 0.5))
         if not len(majorities):
             return region
@@ -111,13 +111,13 @@ def _joined(ballots: Ballots, region: Integers) -> Integers:
 
 
 def _is_fringe(ballots: Ballots, region: Integers) -> NDArray[np.bool_]:
-    """Whether a piece is labelled by under half as many members as is usual in its region.
+    """Whether a piece is labelled by under half as many members as the best labelled one of its region.
 
     With such pieces, a segment on a void background would be the union of the members' masks.
     """
-    labels = ballots.area * ballots.labelled_by
-    usual = np.bincount(region, labels * ballots.labelled_by) / np.bincount(region, labels)
-    return 2 * ballots.labelled_by < usual[region]
+    most = np.zeros(region.max() + 1, np.int64)
+    np.maximum.at(most, region, ballots.labelled_by)
+    return 2 * ballots.labelled_by < most[region]
 
 
 def _votes(ballots: Ballots, region: Integers) -> list[list[int]]:
