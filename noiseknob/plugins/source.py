@@ -114,4 +114,4 @@ def _edited(name: str, path: Path) -> bool:
         return True
     if name in _imported:
         return _imported[name] != (path, digest_path(path))
-    return path.stat().st_mtime > _STARTED  # The user imported it, at some time since.
+    return path.stat().st_ctime > _STARTED  # The user imported it, at some time since.

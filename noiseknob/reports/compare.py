@@ -88,7 +88,10 @@ class Comparison:
 
     def baselines_text(self) -> str:
         """The baseline rows by name, or nothing."""
-        baselines = dict.fromkeys(row.baseline for row in self.pooled if row.baseline)
+        baselines = list(dict.fromkeys(row.baseline for row in self.pooled if row.baseline))
+        own = [key for key in self.keys if len({repr(row.labels.get(key)) for row in baselines}) > 1]
+        if own and (shared := baselines[0].name(*own)):
+            return f"{shared}, at each row's own {' and '.join(own)}"
         return "; ".join(dict.fromkeys(row.name() for row in baselines))
 
     def _is_baseline(self, row: Row) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from noiseknob.reports.budget import best_use
 from noiseknob.reports.comparable import can_be_checked
 from noiseknob.reports.compare import Comparison
 from noiseknob.reports.rivals import best_thresholds, does_lam_win, ranking
@@ -13,16 +14,11 @@ from noiseknob.reports.verify import checks
 
 def findings(comparison: Comparison) -> list[str]:
     finished = [row for row in comparison.pooled if row.finished]
-    lines = [*_rankings(comparison), *comparison.verdicts]
-    if any(row.best for row in finished) and len(finished) > 2 and not comparison.sweeps[0].baseline:
-        lines.append(
-            "The best point was picked on the items that it is scored on; the tune command keeps the two apart."
-        )
-    lines += _controls(comparison)
+    verified = [sweep for sweep in comparison.sweeps if "verify" in sweep.experiment and not comparison.unfinished]
+    lines = [f"Check: {check}" for sweep in verified for check in checks(comparison, sweep)]
+    lines += best_use(comparison) or _winners(comparison)
     notes = [*_provenance(finished), *_precisions(finished), *_gaps(comparison, finished)]
     for sweep in comparison.sweeps:
-        if "verify" in sweep.experiment and not comparison.unfinished:
-            lines += [f"Check: {check}" for check in checks(comparison, sweep)]
         if published := [point for point in sweep.points if point.published]:
             notes += sweep.experiment.get("guesses", ())
             if published[0].items != (items := sweep.experiment["published"].get("items", published[0].items)):
@@ -39,6 +35,16 @@ def unfinished(comparison: Comparison) -> list[str]:
         for row, error in errors.items()
         if error or not row.finished
     ]
+
+
+def _winners(comparison: Comparison) -> list[str]:
+    lines = [*_rankings(comparison), *comparison.verdicts]
+    rows = comparison.pooled
+    if any(row.best for row in rows) and len(rows) > 2 and not comparison.sweeps[0].baseline:
+        lines.append(
+            "The best point was picked on the items that it is scored on; the tune command keeps the two apart."
+        )
+    return [*lines, *_controls(comparison)]
 
 
 def _of(comparison: Comparison, family: list[Row], text: str) -> str:

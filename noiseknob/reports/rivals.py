@@ -39,7 +39,7 @@ def _ranked(rivals: Sequence[Rival], metric: Metric) -> list[Rival]:
 
 
 def ranking(family: Sequence[Row]) -> list[Rival]:
-    """Best first. Empty unless the family tries several knobs against the baseline at rest."""
+    """Best first. Empty unless the family tries a rival and another knob against the baseline at rest."""
     baseline = family[0].baseline
     if not (baseline and baseline.point.is_baseline and baseline.point.metrics):
         return []
@@ -50,7 +50,8 @@ def ranking(family: Sequence[Row]) -> list[Rival]:
         if _knob_of(row) and metric.name in row.deltas and not math.isnan(row.deltas[metric.name].value)
     ]
     best = [_ranked(same, metric)[0] for same in grouped(tried, lambda rival: rival.knob)]
-    return _ranked([*best, *best_thresholds(baseline, metric)], metric) if len(best) > 1 else []
+    has_rival = len(best) > 1 and any(not rival.knob.startswith("lam") for rival in best)
+    return _ranked([*best, *best_thresholds(baseline, metric)], metric) if has_rival else []
 
 
 def does_lam_win(rivals: Sequence[Rival]) -> str | None:
