@@ -33,7 +33,7 @@ class PanopticFile(NamedTuple):
 def _read(files: Sequence[PanopticFile]) -> tuple[list[dict[str, Annotation]], dict[str, bool | None]]:
     """The annotations of each file, and the categories of the first, which is the truth."""
     sets: list[dict[str, Annotation]] = []
-    things = {}
+    things: dict[str, bool | None] = {}
     for path, pngs in files:
         document = read_json(path)
         others = (earlier for file, earlier in zip(files, sets, strict=False) if not file.path.samefile(path))
