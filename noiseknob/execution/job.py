@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import sys
-from dataclasses import replace
+import threading
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import submitit
@@ -25,14 +27,35 @@ def finished_shelf(sweep: Sweep, cluster: str) -> Shelf:
     return Shelf(sweep.store, "finished", digest(cluster))
 
 
+@dataclass(frozen=True)
+class Local:
+    """What a job on the command's own machine takes from that command."""
+
+    pid: int
+    variables: dict[str, str | None]  # None for one that is not set.
+
+    def enter(self) -> None:
+        for variable, value in self.variables.items():
+            os.environ.pop(variable, None)
+            os.environ.update({} if value is None else {variable: value})
+        threading.Thread(target=self._end_with_the_command, daemon=True).start()
+
+    def _end_with_the_command(self) -> None:
+        """Also if that is killed outright. It is not this job's parent: submitit's controller stands between."""
+        with contextlib.suppress(OSError):
+            while True:
+                os.kill(self.pid, 0)
+                time.sleep(0.2)
+        os._exit(1)
+
+
 class PointJob(submitit.helpers.Checkpointable):
     """On a time limit or preemption submitit requeues the same call, which goes on from the store."""
 
-    def __call__(self, folder: str, sweep_id: str, name: str, cluster: str, gpus: dict[str, str | None]) -> None:
+    def __call__(self, folder: str, sweep_id: str, name: str, local: Local | None) -> None:
         """A failure ends in SystemExit, for which SLURM shows FAILED."""
-        for variable, value in gpus.items():
-            os.environ.pop(variable, None)
-            os.environ.update({} if value is None else {variable: value})
+        if local:
+            local.enter()
         try:
             sweep = replace(Sweep.open(Path(folder)), id=sweep_id)
             sweep.check_current()  # While this job waited, its folder may have gone to another sweep.
@@ -42,7 +65,7 @@ class PointJob(submitit.helpers.Checkpointable):
         spec, runner = next(point for point in sweep.points if point.name == name), Runner()
         _run(sweep, spec, runner)
         precision = Result(sweep, spec).facts["precision"]
-        finished_shelf(sweep, cluster).put({name: json.dumps(precision).encode()})
+        finished_shelf(sweep, "local" if local else "slurm").put({name: json.dumps(precision).encode()})
         save_gallery(sweep, runner.components)
 
 

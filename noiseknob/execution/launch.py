@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from noiseknob.errors import UserError, one_line
 from noiseknob.execution import slurm
-from noiseknob.execution.job import PointJob, finished_shelf
+from noiseknob.execution.job import Local, PointJob, finished_shelf
 from noiseknob.execution.placement import compile_warning, torch_is_cpu_only
 from noiseknob.execution.runner import Runner
 from noiseknob.execution.waiting import Awaited, wait
@@ -70,7 +70,7 @@ class Launcher:
     def _on_slurm(self, sweep: Sweep, awaited: Sequence[Awaited], bar: Any) -> None:
         try:
             with slurm.outside_any_job():
-                self._submit(sweep, awaited, slurm.completed(self.parameters), {})
+                self._submit(sweep, awaited, slurm.completed(self.parameters), None)
         except submitit.core.utils.FailedJobError as error:
             raise UserError(
                 f"SLURM refused the jobs ({one_line(error)[:200]}); "
@@ -89,15 +89,15 @@ class Launcher:
         # submitit's local executor hides all GPUs unless it is given a number.
         hidden = "gpus_per_node" not in self.parameters
         gpus = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")} if hidden else {}
-        self._submit(sweep, [awaited], self.parameters, gpus)
+        self._submit(sweep, [awaited], self.parameters, Local(os.getpid(), gpus))
         wait([awaited], lambda: {awaited.job.job_id: awaited.job.state}, bar)
 
     def _submit(
-        self, sweep: Sweep, awaited: Sequence[Awaited], parameters: dict[str, Any], gpus: dict[str, str | None]
+        self, sweep: Sweep, awaited: Sequence[Awaited], parameters: dict[str, Any], local: Local | None
     ) -> None:
         timeouts = {f"{self.cluster}_max_num_timeout": self.max_num_timeout}
         executor = submitit.AutoExecutor(folder=self.logs, cluster=self.cluster, **timeouts)
         executor.update_parameters(**parameters)
         with executor.batch():
             for each in awaited:
-                each.job = executor.submit(PointJob(), str(sweep.folder), sweep.id, each.point.name, self.cluster, gpus)
+                each.job = executor.submit(PointJob(), str(sweep.folder), sweep.id, each.point.name, local)
