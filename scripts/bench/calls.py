@@ -42,7 +42,7 @@ def _commands(bench: Bench, scenes: int, lams: list[float], count: int) -> Itera
     yield timed(f"run, {size}", "run", *job, f"paths.out={folder}")
     yield timed("run, again from the store", "run", *job, out())
     yield timed("report", "report", folder)
-    yield timed("tune, from the store", "tune", *job, out())
+    yield timed("tune, with the grid in the store", "tune", *job, out())
     photos = fixtures.photos(bench.work / f"photos{count}", count, count)
     yield timed(f"predict, {count} photos of 640×480", "predict", photos, *settings, out())
     yield timed("predict, again from the store", "predict", photos, *settings, out())
