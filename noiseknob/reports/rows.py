@@ -155,7 +155,9 @@ class Row:
     def difference(self, other: "Row", metric: Metric, comparisons: int = 1) -> Interval:
         if metric.over_set:
             groups = self.groups[: self.items()]
-            return set_difference(self.set_score(metric), other.set_score(metric), groups, comparisons)
+            gap = set_difference(self.set_score(metric), other.set_score(metric), groups, comparisons)
+            # Their allowance for small counts would give a row an interval against itself.
+            return gap._replace(low=0.0, high=0.0) if other.results == self.results and gap.low < gap.high else gap
         return metric_difference(metric, self.terms(metric), other.terms(metric), self.groups)
 
     def differences(self, other: "Row", metrics: Iterable[Metric]) -> dict[str, Interval]:
