@@ -146,6 +146,8 @@ def test_a_lora_is_applied_and_keys_the_store(run, prompts):
     assert gap(pictures(result), picture(pipe, result.scores()[0]["group"])) <= 1
     assert gap(pictures(result), pictures(run(*settings))) > 2
     assert run(*settings, "model.lora=lora").work("sampled") == 0
+    muted = run(*settings, f"model.lora={lora}", "+model.options.cross_attention_kwargs.scale=0.0")
+    assert gap(pictures(muted), pictures(run(*settings))) <= 1
 
 
 def test_one_checkpoint_file_gives_the_folders_pictures(run, prompts):
