@@ -5,6 +5,7 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,10 @@ from noiseknob.errors import PointError, UserError, one_line
 from noiseknob.execution.prediction import PREDICTING, Prediction, predictions
 from noiseknob.execution.runner import Runner
 from noiseknob.files import MARKER, digest_path, read_json, write, write_json
+from noiseknob.machine import cores
 from noiseknob.store.codec import pack, suffix
 
+_MAX_THREADS = 8
 _PHOTOS_AT_ONCE = 512  # Their names are part of a config, which goes to a worker with each batch.
 
 
@@ -29,8 +32,8 @@ def main(arguments: Namespace) -> int:
     try:
         with Runner() as runner:
             for some in _in_sets(list(dict.fromkeys(photos))):
-                for prediction in predictions(request, some, runner):
-                    written = _save(prediction, request.paths.out)
+                for prediction, files in _drawn(predictions(request, some, runner)):
+                    written = _save(prediction, files, request.paths.out)
                     print(f"{some[prediction.name]}: {' and '.join(map(str, written)) or 'blanked by the model'}")
     except PointError as error:
         print(f"error: {one_line(error)}", file=sys.stderr)
@@ -74,14 +77,22 @@ def _files(prediction: Prediction) -> Iterator[tuple[str, bytes]]:
     yield f".{kind}{suffix(content)}", content
 
 
+def _drawn(found: Iterator[Prediction]) -> Iterator[tuple[Prediction, dict[str, bytes]]]:
+    """On several cores, since PNGs take longer than a small model does; a few at a time, since photos are large."""
+    threads = min(cores(), _MAX_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        while some := list(itertools.islice(found, 4 * threads)):
+            yield from zip(some, pool.map(dict, map(_files, some)), strict=True)
+
+
 def _file_name(text: str) -> str:
     return re.sub(r"[^\w.=+ -]", "_", text).encode()[:200].decode(errors="ignore")
 
 
-def _save(prediction: Prediction, folder: Path) -> list[Path]:
+def _save(prediction: Prediction, files: dict[str, bytes], folder: Path) -> list[Path]:
     """Under the first name that is free, or that holds just this already."""
     settings = "".join(f".{key.removeprefix('schedule.')}={value}" for key, value in prediction.settings.items())
-    stem, files = _file_name(str(Path(prediction.name).with_suffix("")) + settings), dict(_files(prediction))
+    stem = _file_name(str(Path(prediction.name).with_suffix("")) + settings)
     for number in itertools.count(1):
         paths = {folder / f"{stem}{f'-{number}' * (number > 1)}{ending}": files[ending] for ending in files}
         if all(_is_free(path, content) for path, content in paths.items()):

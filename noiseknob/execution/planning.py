@@ -101,6 +101,15 @@ def _spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> PointSpe
     return spec
 
 
+def _varies(key: str, points: list[PointSpec]) -> bool:
+    """A key that is set once is not swept, even if some of the swept choices lack it."""
+    group, _, name = key.partition(".")
+    having = [point for point in points if not name or name.partition(".")[0] in point.config.get(group, ())]
+    if len({point.choices.get(group) for point in points}) == 1:
+        having = points
+    return len({repr(point.setting(key)) for point in having}) > 1
+
+
 def _import_afresh(configs: list[dict[str, Any]], components: Components) -> None:
     """Each is imported before the next is looked at, which may share an edited helper with it."""
     for name in dict.fromkeys(name for config in configs for name in code_named(config)):
@@ -126,7 +135,7 @@ def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
         notes += _notes(point)
 
     points = list(specs.values())
-    varied = [key for key in sweep.typed if len({repr(point.setting(key)) for point in points}) > 1]
+    varied = [key for key in sweep.typed if _varies(key, points)]
     return Sweep(
         folder=sweep.paths.out,
         store=sweep.paths.cache,

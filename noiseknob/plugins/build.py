@@ -144,5 +144,12 @@ def off_default(target: Callable[..., Any], values: Spec) -> list[str]:
     """The keys whose values are not those that `target` assumes."""
     defaults = {key: parameter.default for key, parameter in _parameters(target).items()}
     return [
-        key for key, value in values.items() if key != TARGET and value != defaults.get(key, inspect.Parameter.empty)
+        key
+        for key, value in values.items()
+        if key != TARGET and not _is_default(value, defaults.get(key, inspect.Parameter.empty))
     ]
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    """A dataclass shows no more of an empty dict or list than that a factory makes it."""
+    return value in ({}, []) if repr(default) == "<factory>" else value == default

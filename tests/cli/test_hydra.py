@@ -227,6 +227,11 @@ def test_a_key_goes_to_the_swept_choices_that_have_it():
             composed(sweep, "evaluator.jugde=a")
 
 
+def test_such_a_key_is_no_column(run):
+    result = run("-m", "evaluator=panoptic,none", "evaluator.backend=builtin", "dataset.limit=1", "sampler.steps=1")
+    assert "evaluator" in result.rows[0] and "evaluator.backend" not in result.rows[0]
+
+
 def test_the_config_is_printed_as_written_or_resolved(cli):
     written, resolved = (cli("run", "dataset=coco", "--cfg", "job", *more).out for more in ([], ["--resolve"]))
     assert "${noiseknob:home}" in written and "${" not in resolved
