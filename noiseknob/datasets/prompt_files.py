@@ -37,7 +37,7 @@ def _unfenced(path: Path, notes: list[str]) -> str:
 
 
 def _lines(path: Path, text: str, notes: list[str]) -> Iterator[Entry]:
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         if line.strip():
             yield Entry(f"{path}, line {number},", line)
 
