@@ -13,12 +13,13 @@ from noiseknob.reports.rows import Row, describe, grouped
 from noiseknob.reports.schedule_plots import schedule_charts
 from noiseknob.reports.series import LAM, PASSES, Series, plot_of, series_of
 from noiseknob.reports.verdicts import short_name
-from noiseknob.stats.bootstrap import NO_INTERVAL
+from noiseknob.stats.bootstrap import NO_INTERVAL, Interval
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.segmentation.panoptic import KINDS, SIZES
 
 _FACTORS = ("sq", "rq")  # Of PQ, whose own curve says as much.
 _MAX_TICKS = 10
+_ITSELF = Interval(0, 0, 0, 0)
 
 
 def _file_name(*words: str) -> str:
@@ -51,7 +52,8 @@ def _values(series: Series, metric: Metric) -> list[float]:
 
 
 def _with_intervals(trace: Trace, series: Series, metric: Metric) -> Trace:
-    y, deltas = trace.y, [row.deltas.get(metric.name, NO_INTERVAL) for row in series.rows]
+    y = trace.y
+    deltas = [_ITSELF if row.baseline is row else row.deltas.get(metric.name, NO_INTERVAL) for row in series.rows]
     if any(delta.low < delta.high for delta in deltas):
         trace.low = [value + delta.low - delta.value for value, delta in zip(y, deltas, strict=True)]
         trace.high = [value + delta.high - delta.value for value, delta in zip(y, deltas, strict=True)]
@@ -186,9 +188,10 @@ def _errors(series: Series, suffix: str, where: str) -> Iterator[Chart]:
 
 
 def _metric_curves(metrics: Sequence[Metric], curves: Sequence[Series]) -> Iterator[Chart]:
-    """Every metric against the main key, and the first against each other key."""
+    """Every metric against the main key, and each evaluator's first against the other keys."""
+    firsts = [metrics[:1], *(series.rows[0].point.metrics[:1] for series in curves)]
     for number, along in enumerate(grouped(curves, lambda series: series.key)):
-        wanted = [m for m in metrics if m is metrics[0] or (number == 0 and m.name not in _FACTORS)]
+        wanted = [m for m in metrics if [m] in firsts or (number == 0 and m.name not in _FACTORS)]
         for metric in wanted:
             having = [series for series in along if any(math.isfinite(row.value(metric)) for row in series.rows)]
             if any(len(series.rows) > 1 for series in having):

@@ -2,7 +2,10 @@ import json
 import re
 import struct
 
+import numpy as np
 import pytest
+from PIL import Image
+from samples import scene
 
 pytestmark = pytest.mark.usefixtures("no_page")
 BLOCK, HEADER = 32768, 7
@@ -111,3 +114,25 @@ def test_curves_run_over_any_swept_key(run, cli):
 
 def test_an_unknown_dashboard_is_refused(cli):
     cli("dashboard", "--dry-run", "--evaluator", "panoptc").refused("panoptc", "panoptic", "depth")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("evaluator", ["distribution", "diversity", "depth"])
+def test_the_newer_dashboards_name_logged_metrics(run, cli, evaluator, tmp_path):
+    import tiny_dino
+    from tiny_pipelines import saved
+
+    for folder in ("images", "depth"):
+        (tmp_path / folder).mkdir()
+    for number in range(12):
+        picture, ids = scene(number)
+        Image.fromarray(picture).save(f"images/{number}.png")
+        np.save(f"depth/{number}.npy", ids.astype(np.float32))
+    draws = ["model=diffusers", f"model.base={saved('ddpm')}", "dataset=seeds", "dataset.limit=12"]
+    settings = {
+        "distribution": [*draws, "evaluator.reference=images", f"evaluator.features={tiny_dino.folder()}"],
+        "diversity": ["dataset.limit=2"],
+        "depth": ["model=marigold", f"model.base={saved('marigold')}", "model.image_size=0", "dataset=depth_folder"],
+    }[evaluator] + ["dataset.root=.", "dataset.limit=2"] * (evaluator == "depth")
+    result = run("-m", "logger=wandb", f"evaluator={evaluator}", *settings, "schedule.lam=1,1.3")
+    assert_dashboard_is_logged(cli, evaluator, offline_runs(result.folder))

@@ -76,7 +76,7 @@ class Filters {
     const some = `${items.length} of ${total.toLocaleString("en")} ${noun}`;
     const which = this.data.curves.some((curve) => curve.featured !== null) ? ": those helped and hurt most. A number is the rank among all" : ": the first";
     this.count.textContent = [
-      items.length < total ? `This page holds ${some}${which}.` : `This page holds all ${total} ${noun}.`,
+      items.length < total ? `This page holds ${some}${which}.` : total > 1 ? `This page holds all ${total} ${noun}.` : "",
       found.length < items.length ? `${found.length} found.` : "",
       stop ? `Changes are from ${rows[this.curve.reference].name}.` : "",
       rows[this.curve.reference].seed,
