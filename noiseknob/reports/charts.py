@@ -20,6 +20,7 @@ _COLOURS = (
 )
 Line = Literal["solid", "dashed", "dotted", "none"]
 GREY = "#6f7780"
+_FEW_CURVES = 3
 _LABEL_WIDTH, _LABEL_HEIGHT = 0.09, 0.07  # The room that a label takes, as shares of the axes.
 
 
@@ -62,19 +63,20 @@ class Chart:
             self._thin_labels()
 
     def _thin_labels(self) -> None:
-        """Drops each label that would be printed over an earlier one, and any but an end's that would hide a point."""
+        """Drops labels that would cover another, or a point. Ends come first; of many curves, only they have any."""
         every = [(trace, n) for trace in self.traces for n in range(len(trace.x))]
         places = [(trace.x[n], trace.y[n]) for trace, n in every if math.isfinite(trace.x[n] + trace.y[n])]
         xs, ys = [x for x, _ in places], [y for _, y in places]
         width = _LABEL_WIDTH * (max(xs, default=0) - min(xs, default=0))
         height = _LABEL_HEIGHT * (max(ys, default=0) - min(ys, default=0))
         labelled = [(trace, n, 0 < n < len(trace.x) - 1) for trace, n in every if trace.labels]
+        crowded = sum(bool(trace.labels) for trace in self.traces) > _FEW_CURVES
         taken: list[tuple[float, float]] = []
         for trace, n, inner in sorted(labelled, key=lambda point: point[2]):
             x, y = trace.x[n], trace.y[n]
             on_label = any(abs(u - x) <= width and abs(v - y) <= height for u, v in taken)
             on_point = any(0 < u - x <= width and 0 <= v - y <= height for u, v in places)
-            if on_label or (on_point and inner):
+            if on_label or (inner and (on_point or crowded)) or (on_point and crowded):
                 trace.labels[n] = ""
             else:
                 taken.append((x, y))

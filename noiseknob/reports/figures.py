@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from noiseknob.reports.examples import Examples
 from noiseknob.reports.paper import STYLE
 from noiseknob.reports.rows import grouped
-from noiseknob.reports.verdicts import short_name
 from noiseknob.schedules.knobs import Schedule, power
 from noiseknob.schedules.tables import TABLES
 
@@ -76,6 +75,8 @@ def masks_by_haze(photos: Examples) -> Figure | None:
             cells.append([next((drawn[row] for row in column if row in drawn), "") for column in columns])
         names = [line[0].name("dataset.haze", "dataset") for line in lines]
         hazes = [f"haze={column[0].point.setting('dataset.haze')}" for column in columns]
+        if len(columns) == 1:  # A row fits a paper better than a column.
+            return grid([[line[0] for line in cells]], hazes, [item.id, *names])
         return grid(cells, [item.id, *names], hazes)
     return None
 
@@ -87,4 +88,4 @@ def prompt_grid(pictures: Examples) -> Figure | None:
     rows = [same[0] for same in grouped(pictures.rows, lambda row: row.without("evaluator"))][:_MAX_COLUMNS]
     columns = [pictures.pictures(row, items) for row in rows]
     cells = [[column.get(item, "") for column in columns] for item in items]
-    return grid(cells, [pictures.title(item) for item in items], [short_name(row, rows) for row in rows])
+    return grid(cells, [pictures.title(item) for item in items], [row.name("evaluator") for row in rows])

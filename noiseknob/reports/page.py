@@ -42,26 +42,40 @@ def _download(name: str, content: str) -> dict[str, str]:
     return {"form": form, "name": name, "address": address("text/plain;charset=utf-8", content.encode())}
 
 
-def _row_names(table: Table) -> list[str]:
-    """One short cell in place of the key columns, which stays in sight on a narrow screen."""
-    keys = list(table.cells[0])[: table.key_columns]
-    varied = [key for key in keys if len({row.get(key) for row in table.cells}) > 1] or keys[:1]
-    names = []
-    for row in table.cells:
-        moved = [key for key in varied if row.get(key) != _RESTING.get(key)]
-        if row.get("lam") == "1.0" and any(knob in moved for knob in KNOBS if knob != "lam"):
-            moved = [key for key in moved if key != "lam"]
-        names.append(" ".join(f"{key}={row.get(key)}" for key in moved) if len(keys) > 1 else row[keys[0]])
-    return names
+def _naming_keys(table: Table) -> list[str]:
+    """The first key column, and each later one that tells more rows apart."""
+
+    def distinct(keys: Sequence[str]) -> int:
+        return len({tuple(row.get(key) for key in keys) for row in table.cells})
+
+    first, *others = list(table.cells[0])[: table.key_columns]
+    keys = [first]
+    for key in others:
+        if distinct([*keys, key]) > distinct(keys):
+            keys.append(key)
+    return keys
+
+
+def _row_name(row: Mapping[str, str], keys: Sequence[str]) -> str:
+    """One short cell in place of several, which stays in sight on a narrow screen."""
+    if len(keys) == 1:
+        return row[keys[0]]
+    moved = [key for key in keys if row.get(key) != _RESTING.get(key)]
+    if row.get("lam") == "1.0" and any(knob in moved for knob in KNOBS if knob != "lam"):
+        moved.remove("lam")
+    return " ".join(f"{key.rpartition('.')[2]}={row.get(key)}" for key in moved)
 
 
 def _table(table: Table, number: int) -> dict[str, Any]:
-    headings = list(table.cells[0])
+    naming = _naming_keys(table)
     return {
         "caption": table.caption,
-        "keys": headings[: table.key_columns],
-        "values": headings[table.key_columns :],
-        "rows": [(name, row, bool(row.get(MARKS))) for name, row in zip(_row_names(table), table.cells, strict=True)],
+        "name": naming[0] if len(naming) == 1 else "point",
+        "columns": {
+            heading: "key named" if heading in naming else "key" * (place < table.key_columns)
+            for place, heading in enumerate(table.cells[0])
+        },
+        "rows": [(_row_name(row, naming), row, bool(row.get(MARKS))) for row in table.cells],
         "downloads": [_download(f"table{number}.tex", table.latex()), _download(f"table{number}.md", table.markdown())],
     }
 

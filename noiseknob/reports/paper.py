@@ -23,6 +23,7 @@ STYLE: Any = {
     "axes.formatter.useoffset": False,
     "grid.color": "0.92",
     "legend.fontsize": 7.5,
+    "legend.handlelength": 3,
     "legend.frameon": False,
     "lines.markersize": 4,
     "pdf.fonttype": 42,
@@ -76,7 +77,7 @@ def figure_of(chart: Chart) -> Figure:
     """Sizes are in inches. The legend goes under the axes, where it hides nothing."""
     names = [textwrap.shorten(t.name, 70, placeholder="…") for t in chart.traces if t.in_legend][:_MAX_LEGEND]
     width, left = 6.5 if chart.wide else 4.4, 2.2 if chart.kind == "ranking" else 0.7
-    columns = max(1, int(width * 15 / (max(map(len, names), default=0) + 8)))
+    columns = max(1, int(width * 15 / (max(map(len, names), default=0) + 10)))
     legend = 0.17 * math.ceil(len(names) / columns) + 0.1 if len(names) > 1 else 0
     height = 3.3 + legend
     with matplotlib.rc_context(STYLE):

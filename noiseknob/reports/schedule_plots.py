@@ -20,9 +20,9 @@ def _log_snr(alpha_bar: Table) -> Table:
 
 
 def _extremes(schedules: Sequence[Schedule]) -> list[Schedule]:
-    """The mildest power and the strongest."""
-    powered = sorted((schedule for schedule in schedules if schedule.lam != 1), key=lambda schedule: schedule.lam)
-    return list(dict.fromkeys([*powered[:1], *powered[-1:]]))
+    """The lowest power and the highest, each over its widest range."""
+    powered = sorted((s for s in schedules if s.lam != 1), key=lambda schedule: schedule.t_min - schedule.t_max)
+    return list(dict.fromkeys(pick(powered, key=lambda schedule: schedule.lam) for pick in (min, max) if powered))
 
 
 def _power_name(schedule: Schedule) -> str:
