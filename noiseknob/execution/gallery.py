@@ -17,8 +17,12 @@ def _shows_truth(row: Row, point: Point) -> bool:
     return drawing_of(row).truth in point.evaluator.needs
 
 
-def _photo(row: Row, point: Point, id_: str) -> Photo:
-    image = Image.fromarray(np.asarray(point.items.input(id_))).convert("RGB")
+def _photo(row: Row, point: Point, id_: str) -> Photo | None:
+    """None where a user's classes take something else for an image than an 8-bit picture."""
+    pixels = np.asarray(point.items.input(id_))
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+        return None
+    image = Image.fromarray(pixels).convert("RGB")
     width = image.width
     image.thumbnail((SIDE, SIDE))
     shape = image.height, image.width
@@ -33,4 +37,4 @@ def save_gallery(sweep: Sweep, components: Components) -> None:
     truth_last = sorted(points, key=lambda row: _shows_truth(row, points[row]))
     rows = {item: row for row in truth_last for item in items_of(row)}
     if chosen := worth_a_look(curves)[:MAX_PHOTOS]:
-        write_gallery(sweep, (_photo(rows[item], points[rows[item]], item.id) for item in chosen))
+        write_gallery(sweep, filter(None, (_photo(rows[item], points[rows[item]], item.id) for item in chosen)))

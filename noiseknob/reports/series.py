@@ -118,20 +118,23 @@ def check_plot(sweep: Sweep) -> None:
             )
 
 
+def _show_a_trend(curves: Sequence[Series]) -> bool:
+    return any(series.is_numeric and len(series.rows) > 2 for series in curves)
+
+
 def series_of(comparison: Comparison) -> list[Series]:
     """Every finished row is on a curve, if only one of its own. The first curve's key is the sweep's main one."""
     rows, asked = [row for row in comparison.pooled if row.finished], plot_of(comparison.sweeps[0]).get("x")
     if asked == PASSES:
         return _along_passes(rows)
     keys = dict.fromkeys([*(key for key in comparison.keys if key == asked), *_KNOBS, *comparison.keys])
-    candidates = [series for key in keys for series in _along(key, rows)]
-    found: list[Series] = []
-    for curves in grouped(candidates, lambda series: series.key):
-        placed = {row for series in found for row in series.rows}
-        shows_a_trend = any(series.is_numeric and len(series.rows) > 2 for series in curves)
-        if shows_a_trend or curves[0].key in _KNOBS:
-            found += curves
-        else:
-            found += [series for series in curves if not placed.issuperset(series.rows)]
+    by_key = {key: _along(key, rows) for key in keys if key != "evaluator"}  # Evaluators share no metric.
+    chosen = [key for key, curves in by_key.items() if key in (asked, *_KNOBS) or _show_a_trend(curves)]
+    found = [series for key in chosen for series in by_key[key]]
+    # What is left goes on a curve of any key, or else stands alone.
     placed = {row for series in found for row in series.rows}
+    for series in (series for curves in by_key.values() for series in curves):
+        if not placed.issuperset(series.rows):
+            found.append(series)
+            placed.update(series.rows)
     return found + [_curve(LAM, [row], rows) for row in rows if row not in placed]

@@ -269,7 +269,6 @@ def test_coco_photos_show_false_and_missed_segments_and_spare_crowds(run, browse
     result = run("-m", *STANDINS, "model=cheat", "dataset=coco", f"dataset.root={root}", "schedule.lam=1.0,1.3")
     page, annotations = browse(result.folder), json.loads((root / "annotations/panoptic_val2017.json").read_text())
     shown_after(page, page.fill, "#search", "142238")
-    shown_after(page, page.press, "#slider", "Home")
     number, scores = next((n, row) for n, row in enumerate(result.scores()) if "142238" in row["id"])
     assert f"{scores['tp']} matched, {scores['fp']} false, {scores['fn']} missed" in page.inner_text("#outcome")
 

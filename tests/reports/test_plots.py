@@ -140,9 +140,15 @@ def test_the_depth_plugin_of_the_docs_gets_error_maps(run, tmp_path):
     for name, text in re.findall(r"`(mine/\S+)`\n\n```\w+\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    result = run("--config-dir", "mine", "model=depth", "dataset=ramps", "evaluator=depth_error")
+    plugin = ["model=depth", "dataset=ramps", "evaluator=depth_error"]
+    result = run("--config-dir", "mine", *plugin)
     (view,) = data_of(result.folder, "data")["items"][0]["views"].values()
     assert [panel["name"] for panel in view["panels"]] == ["prediction", "error", "truth"]
+
+    source = tmp_path / "mine/depth.py"
+    source.with_name("floats.py").write_text(source.read_text().replace(".astype(np.uint8)", ""))
+    result = run("--config-dir", "mine", *plugin, "dataset._target_=floats.Ramps")
+    assert data_of(result.folder, "data") is None and result.column("abs_rel")[0] > 0
 
 
 def test_an_error_map_is_of_the_aligned_depth_and_leaves_out_invalid_pixels():
