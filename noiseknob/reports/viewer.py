@@ -14,7 +14,7 @@ from PIL import Image
 from noiseknob.datasets.base import Picture
 from noiseknob.reports.changes import Changes, Item, changes_along
 from noiseknob.reports.examples import PICTURE_SIDE, Examples, View
-from noiseknob.reports.rows import Row
+from noiseknob.reports.rows import Row, grouped
 from noiseknob.reports.series import Series
 from noiseknob.tasks.drawing import Panel
 
@@ -117,7 +117,8 @@ def _chosen(examples: Examples) -> tuple[list[Item], int]:
     if examples.on_photo:
         return examples.items[: max(1, _MAX_PHOTO_VIEWS // rows)], 0
     items = examples.items[: min(MAX_PICTURED, max(1, _MAX_PICTURES // rows))]
-    return items, min(PICTURE_SIDE, math.isqrt(int(MAX_BYTES / _BYTES_PER_PIXEL / len(items) / rows)))
+    pictures = len(items) * len(grouped(examples.rows, lambda row: row.without("evaluator")))  # Equal ones are shared.
+    return items, min(PICTURE_SIDE, math.isqrt(int(MAX_BYTES / _BYTES_PER_PIXEL / pictures)))
 
 
 def viewer(examples: Examples) -> dict[str, Any] | None:
