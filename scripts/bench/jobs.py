@@ -51,6 +51,19 @@ def run_points(bench: Bench, job: Job, points: Sequence[dict[str, Any]], *more: 
     return bench.noiseknob("run", *settings, out=out), results_of(Sweep.open(out))
 
 
+def ten_samples(bench: Bench, job: Job, steps: int) -> tuple[dict[str, Any], str]:
+    """The settings of an ensemble with the passes of one sample of `steps`, and its description.
+
+    Random weights give speckle, which takes 200 times as long to merge as real maps. Beside a CPU's passes that does
+    not matter. Elsewhere the maps are decoded and then emptied, and `--only merge` times the merge.
+    """
+    short = max(steps // 10, 1)
+    settings, name = {"sampler.steps": short, "sampler.ensemble": 10}, f"Ten samples of {short} steps"
+    if (GPU or bench.small) and job.baseline["checkpoint"].is_relative_to(bench.work):
+        return settings | {"evaluator.count_th": fixtures.ROWS * fixtures.COLS}, f"{name}, with empty maps to merge"
+    return settings, name
+
+
 def rate_of(result: Result) -> float:
     """Image-steps a second, of the sampler alone."""
     return result.point.setting("sampler.steps") / result.facts["timing"]["seconds_per_item"]

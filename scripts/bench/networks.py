@@ -5,7 +5,7 @@ Each line also has the rate of the network's passes alone, so that loading does 
 
 from collections.abc import Iterator, Sequence
 
-from scripts.bench.jobs import GPU, STOCK_DTYPE, ldmseg_job, rate_of, run_points, sd15_job
+from scripts.bench.jobs import GPU, STOCK_DTYPE, ldmseg_job, rate_of, run_points, sd15_job, ten_samples
 from scripts.bench.timing import LAMS, Baseline, Bench
 
 
@@ -46,13 +46,10 @@ def sd15(bench: Bench) -> Iterator[str]:
 def ensemble(bench: Bench) -> Iterator[str]:
     """Both run `lam` 1.3, since a single sample of `lam` 1 would also be scored under stricter thresholds."""
     photos, steps = bench.images or (512 if GPU else 1), bench.steps or 50
-    job, short = ldmseg_job(bench, photos), max(steps // 10, 1)
+    job = ldmseg_job(bench, photos)
+    ensembled, name = ten_samples(bench, job, steps)
     settings = {"schedule.lam": 1.3, "runtime.compile": False}
     alone, (one,) = run_points(bench, job, [settings | {"sampler.steps": steps}])
     yield f"one sample of {steps} steps, for {photos} photos: {_ours(alone, rate_of(one))}"
-    merged, (ten,) = run_points(bench, job, [settings | {"sampler.steps": short, "sampler.ensemble": 10}])
-    yield f"10 of {short} steps: {_ours(merged, rate_of(ten))}; {merged / alone:.2f}× the time (target: at most 1.15×)"
-    # The passes are the same work. So this ratio is free of what else the machine did while they ran.
-    sampling = [result.facts["work"]["sampling_ms"] / 1000 for result in (one, ten)]
-    extra = (merged - sampling[1]) - (alone - sampling[0])
-    yield f"outside the passes the ensemble took {extra:+.1f} s, or {extra / sampling[0]:+.1%} of their time"
+    merged, (ten,) = run_points(bench, job, [settings | ensembled])
+    yield f"{name}: {_ours(merged, rate_of(ten))}; {merged / alone:.2f}× the time (target: at most 1.15×)"

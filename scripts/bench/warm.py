@@ -22,14 +22,14 @@ from noiseknob.schedules.tables import TABLES
 from noiseknob.sweeps.results import Result
 from scripts.bench import fixtures, weights
 from scripts.bench.baselines import BATCH, StockLDMSeg, stock_scheduler
-from scripts.bench.jobs import DEVICE, GPU, STOCK_DTYPE, ldmseg_job, rate_of, run_points, sd15_job
+from scripts.bench.jobs import DEVICE, GPU, STOCK_DTYPE, ldmseg_job, rate_of, run_points, sd15_job, ten_samples
 from scripts.bench.timing import Baseline, Bench, Row
 
 TABLE_1_STEPS = 8 * 5000 * 50
 
 
-def _point(lam: float, steps: int, compiled: bool, ensemble: int = 1) -> dict[str, Any]:
-    return {"schedule.lam": lam, "sampler.steps": steps, "runtime.compile": compiled, "sampler.ensemble": ensemble}
+def _point(lam: float, steps: int, compiled: bool) -> dict[str, Any]:
+    return {"schedule.lam": lam, "sampler.steps": steps, "runtime.compile": compiled}
 
 
 def _each(result: Result) -> float:
@@ -47,10 +47,12 @@ def _against(result: Result, baseline: Baseline, name: str) -> str:
 def unet(bench: Bench) -> Iterator[Row]:
     thorough = GPU or bench.small  # At full size a CPU would take an hour over compiling and the ensemble.
     photos, steps = bench.images or (64 if GPU else 1), bench.steps or (50 if GPU else 10 if bench.small else 2)
+    job = ldmseg_job(bench, photos)
+    ten, ten_name = ten_samples(bench, job, steps)
     points = [_point(0.8, 1, False), _point(1.3, steps, False)]
     if thorough:
-        points += [_point(0.9, 1, True), _point(1.2, steps, True), _point(1.2, max(steps // 10, 1), True, 10)]
-    _, (_, eager, *others) = run_points(bench, ldmseg_job(bench, photos), points, "logger=none")
+        points += [_point(0.9, 1, True), _point(1.2, steps, True), _point(1.2, steps, True) | ten]
+    _, (_, eager, *others) = run_points(bench, job, points, "logger=none")
     yield Row("LDMSeg's UNet, not compiled", "", f"{rate_of(eager):.3g} image-steps a second")
     best = eager
     if thorough:
@@ -63,7 +65,7 @@ def unet(bench: Bench) -> Iterator[Row]:
         if outcome != COMPILES:
             measured = f"Compiling failed ({outcome}), so the rows below are not compiled either"
         yield Row("LDMSeg's UNet, compiled", "500 a second on an H100", measured)
-        work = f"Ten samples of {ensemble.point.setting('sampler.steps')} steps, against one of {steps}"
+        work = f"{ten_name}, against one of {steps}"
         yield Row(work, "At most 1.15× the time", f"{_each(ensemble) / _each(best):.2f}×")
 
     stock: dict[str, Any] = ldmseg_job(bench, min(photos, BATCH)).baseline | {"points": [(0.8, 1), (1.3, steps)]}
