@@ -36,9 +36,9 @@ class Setting(NamedTuple):
 
 
 def _member(number: int) -> IdMap:
-    """The same 25 regions, with ragged borders of its own."""
-    fields = np.random.default_rng(0).normal(size=(25, 4, 5))
-    details = np.random.default_rng([0, number]).normal(0, 0.12, (25, 30, 40))
+    """The same regions, of which about 25 show, with ragged borders of its own."""
+    fields = np.random.default_rng(0).normal(size=(27, 4, 5))
+    details = np.random.default_rng([0, number]).normal(0, 0.12, (27, 30, 40))
 
     def smooth(field: Any) -> Any:
         return np.asarray(Image.fromarray(field.astype(np.float32)).resize((COLS, ROWS), Image.Resampling.BICUBIC))
