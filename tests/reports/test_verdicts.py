@@ -183,3 +183,13 @@ def test_the_papers_table_has_lambda_a_bold_winner_and_the_columns_asked_for(sco
     assert head == r"$\lambda$ & quality & $\Delta$ quality \\" and "textbf" not in baseline
     assert re.fullmatch(r"\\textbf\{1.1\} & \\textbf\{\S+\} & \\textbf\{\+\S+ \[\S+ \S+\]\} \\\\", winner)
     assert r"$\lambda$ & items \\" in latex(comparison, ["items"]) and "**1.1**" in markdown(comparison)
+
+
+def test_verify_says_what_table_1_could_show_and_tries_an_ensemble(run):
+    result = run("experiment=verify", "model=mini", "dataset=scenes", "dataset.limit=8", "sampler.steps=2")
+    here, in_full = re.search(
+        r"8 items could show a gain of (\S+), and Table 1's 5,000 one of (\S+);", result.out
+    ).groups()
+    assert float(in_full) == pytest.approx(float(here) * (8 / 5000) ** 0.5, abs=0.01)
+    gain = result.column("pq")[-1] - result.column("pq")[-2]
+    assert f"(20 passes, against 2) changes pq by {gain:+.2f} [" in result.out
