@@ -142,7 +142,7 @@ class Point:
         model, evaluator = self.model, self.evaluator
         try:
             if not model.is_pipeline:
-                self.sampler.plan(self.schedule, own=model.levels)
+                self._check_levels()
             elif self.schedule.name != MODEL:
                 self.schedule.table()
         except (ValueError, ImportError, AttributeError) as error:
@@ -156,6 +156,17 @@ class Point:
             raise UserError(f"evaluator.{min(unknown)} is set, but the model has no such threshold; set it to null")
         if self.sampler.ensemble > 1 and not self.task.merge:
             raise UserError(f"sampler.ensemble cannot merge what this model gives ({model.gives}); set it to 1")
+
+    def _check_levels(self) -> None:
+        """A table's places are the network's timesteps, so another length would mislabel every one."""
+        own = self.model.levels
+        count, trained = (len(schedule.table(own)) for schedule in (self.schedule, Schedule(self.model.schedule)))
+        if count != trained:
+            raise UserError(
+                f"schedule.name={self.schedule.name} has {count} levels, but the model was trained on {trained}; "
+                "choose schedule=model, or a table of that length"
+            )
+        self.sampler.plan(self.schedule, own=own)
 
     def _check_data(self) -> None:
         takes, provides = self.takes, self.items.dataset.provides

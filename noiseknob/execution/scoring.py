@@ -20,7 +20,7 @@ from noiseknob.stats.metrics import SetScore
 from noiseknob.store.codec import pack_set_scores, to_json, unpack, vector_to_text
 from noiseknob.store.keys import Item, Sample, score_key
 from noiseknob.store.memory import Memory
-from noiseknob.store.point_store import ItemResult
+from noiseknob.store.point_store import CONFIDENCE, ItemResult
 from noiseknob.tasks.evaluator import Case, Row
 from noiseknob.watch import changed
 
@@ -79,7 +79,7 @@ class Scoring:
         for item, row in rows.items():
             self.stages.check_unchanged(item, "truth")
             if confidence := predictions[Sample(item, self.haze)][1]:
-                row["confidence"] = confidence
+                row[CONFIDENCE] = confidence
             if self.point.takes == "prompt" and self.point.model.cuts_short(str(self.point.items.input(item.id))):
                 row["cut_short"] = 1
         return [rows.get(item, {"blanked": 1}) for item in items]

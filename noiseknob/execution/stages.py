@@ -93,11 +93,12 @@ class Stages:
         list(self._sample([Sample(item, self.point.selection.haze) for item in self.batch.items]))
 
     def _packed(self, output: Any) -> bytes:
-        if output is not None:
-            wanted = self.point.task.misfit(output) if isinstance(output, np.ndarray) else "a NumPy array"
-            if wanted:
-                raise UserError(f"the model gives {self.point.model.gives}, so its decode() must return {wanted}")
-        return pack(output)
+        if output is None:
+            return pack(None)
+        array = np.asarray(output)
+        if wanted := "an array of numbers" if array.dtype.hasobject else self.point.task.misfit(array):
+            raise UserError(f"the model gives {self.point.model.gives}, so its decode() must return {wanted}")
+        return pack(array)
 
     def under_thresholds(
         self, samples: Sequence[Sample], others: Sequence[Mapping[str, float]]

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from numbers import Integral
 from typing import Any
 
 from noiseknob.errors import UserError, one_line
@@ -18,7 +19,7 @@ def is_name(value: Any) -> bool:
 
 
 def is_count(value: Any) -> bool:
-    return isinstance(value, int) and value > 0
+    return isinstance(value, Integral) and int(value) > 0
 
 
 def several(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:

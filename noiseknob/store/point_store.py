@@ -15,6 +15,8 @@ from noiseknob.store.recheck import TOLERANCES, RecheckedShelf
 from noiseknob.store.shelf import Shelf, shelves_folder
 from noiseknob.watch import Watch
 
+CONFIDENCE = " confidence"  # In an ensemble's stored score. The space keeps it apart from an evaluator's columns.
+
 
 class ItemResult(NamedTuple):
     item: Item

@@ -85,7 +85,7 @@ class Result:
             for number, line in zip(range(count), lines, strict=True):
                 row = json.loads(line)
                 for key, values in scores.described.items():
-                    values.append(row.pop(key, None))
+                    values.append(None if key in scores.columns else row.pop(key, None))
                 for key, value in row.items():
                     if isinstance(value, int | float):
                         if key not in scores.columns:

@@ -21,7 +21,7 @@ from safetensors.numpy import save
 from noiseknob.errors import PointError
 from noiseknob.files import atomic, read_json, write, write_json
 from noiseknob.store.codec import suffix, text_to_vector
-from noiseknob.store.point_store import ItemResult
+from noiseknob.store.point_store import CONFIDENCE, ItemResult
 from noiseknob.sweeps.results import ControlScores
 from noiseknob.sweeps.sweep import FORMAT, PointSpec, Sweep, new_id
 from noiseknob.tasks.registry import task_of
@@ -80,7 +80,7 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
             self._add_features(row, text_to_vector(text))
         self._lines["details"][row] = json.dumps(score.pop("details", None), separators=(",", ":"))
         if "confidences" in self._lines:
-            self._lines["confidences"][row] = json.dumps(score.pop("confidence", {}))
+            self._lines["confidences"][row] = json.dumps(score.pop(CONFIDENCE, {}))
         self._lines["scores"][row] = json.dumps(self.describe(result.item.id) | {"file": file} | score)
 
     def _add_features(self, row: int, vector: NDArray[np.float32]) -> None:

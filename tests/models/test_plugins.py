@@ -92,6 +92,10 @@ def test_a_model_is_sampled_under_the_schedule_that_it_declares(plug, model):
     assert result.column("delta_spread")[0] == 0 != result.column("delta_spread")[1]
 
 
+def test_a_table_of_another_length_than_the_models_is_refused(plug):
+    plug("schedule=cosine", model="schedule = tables.linear()[::10]", ok=False).refused("1000 levels", "trained on 100")
+
+
 def test_naming_the_models_own_schedule_is_the_same_point(run):
     result = run("-m", "schedule=model,scaled_linear,linear")
     assert [row["schedule"] for row in result.rows] == ["scaled_linear", "linear"]
@@ -174,9 +178,19 @@ def test_attributes_of_a_users_own_mean_nothing_to_noiseknob(plug):
     assert result.column("spread") == plug().column("spread") and "judge" not in result.rows[0]
 
 
-def test_a_tensor_from_decode_is_refused_and_its_samples_are_kept(plug):
-    result = plug(model="def decode(self, latents, size): return latents", ok=False)
-    assert result.status == 2 and "decode() must return a NumPy array" in result.err
+def test_a_users_metric_may_have_any_name(plug):
+    evaluator = """
+    takes, metrics = "depth", [Metric("judge"), Metric("confidence"), Metric("features")]
+    def score(self, case):
+        return {"judge": 1, "confidence": 2, "features": 3}
+    """
+    result = plug("sampler.ensemble=3", evaluator=evaluator, model='gives = "depth"')
+    assert [result.column(name) for name in ("judge", "confidence", "features")] == [[1], [2], [3]]
+
+
+def test_an_output_that_is_no_array_is_refused_and_its_samples_are_kept(plug):
+    result = plug(model="def decode(self, latents, size): return {0: latents}", ok=False)
+    assert result.status == 2 and "decode() must return an array" in result.err
     assert list(Path("home/store/v1/samples").glob("*/*"))
 
 
