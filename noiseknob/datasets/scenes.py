@@ -1,9 +1,12 @@
 """The embedded synthetic data set."""
 
+from functools import lru_cache
+
 from noiseknob.datasets.base import Panoptic, Picture, Segment, present
 from noiseknob.datasets.drawing import MAX_BANDS, draw_scene
 
 COUNT = 100_000
+_drawn = lru_cache(maxsize=512)(draw_scene)  # A scene is read to be hashed, encoded, scored and checked.
 
 
 class Scenes:
@@ -19,8 +22,8 @@ class Scenes:
         return [f"{number:05d}" for number in range(min(limit, COUNT))]
 
     def input(self, id_: str) -> Picture:
-        return draw_scene(int(id_))[0]
+        return _drawn(int(id_))[0].copy()
 
     def truth(self, id_: str) -> Panoptic:
-        ids = draw_scene(int(id_))[1]
+        ids = _drawn(int(id_))[1].copy()
         return Panoptic(ids, {segment: Segment(thing=segment > MAX_BANDS) for segment in present(ids)})
