@@ -11,7 +11,7 @@ from noiseknob.stats.metrics import Floats
 from noiseknob.store.point_store import ItemResult, PointStore
 from noiseknob.sweeps.results import ControlScores
 
-_ROUND = 4  # Values of each threshold that one pass over the items tries.
+_FIRST_ROUND = 4  # Values of each threshold. Each round decodes every item again, so each tries twice as many.
 _PAST_THE_TOP = 2  # The curve has turned once this many values beyond the best are no better.
 
 
@@ -21,15 +21,17 @@ class ControlSearch:
         self._untried = point.evaluator.controls(point.thresholds) if wanted else {}
         self._columns: dict[tuple[str, float], dict[str, Floats]] = {}
         self._round: list[Control] = []
+        self._count = _FIRST_ROUND
         self.stores: list[PointStore] = []
 
     def next_round(self) -> list[Control]:
         """The controls to score every item under next. Empty once every curve has turned."""
         self._round = []
         for key, values in self._untried.items():
-            if not self._has_turned(key):
-                self._round += [self._control(key, value) for value in values[:_ROUND]]
-                del values[:_ROUND]
+            if self._end_of(key) is None:
+                self._round += [self._control(key, value) for value in values[: self._count]]
+                del values[: self._count]
+        self._count *= 2
         self.stores += [control.store for control in self._round]
         return self._round
 
@@ -44,16 +46,21 @@ class ControlSearch:
             for name, column in self._columns[control.key, control.value].items():
                 column[result.item.row] = row.get(name)
 
-    def _has_turned(self, key: str) -> bool:
+    def _curve(self, key: str) -> list[ControlScores]:
+        return [
+            ControlScores(key, value, {metric.name: metric.value(columns) for metric in self.metrics}, columns)
+            for (own, value), columns in self._columns.items()
+            if own == key
+        ]
+
+    def _end_of(self, key: str) -> int | None:
+        """How many values show that the curve has turned. None while it may still rise."""
         metric = self.metrics[0]
-        curve = [metric.value(columns) for (own, _), columns in self._columns.items() if own == key]
-        gains = np.nan_to_num(np.array(curve) * (1 if metric.higher_is_better else -1), nan=-np.inf)
-        return bool(curve) and int(gains.argmax()) < len(curve) - _PAST_THE_TOP
+        curve = np.array([control.metrics[metric.name] for control in self._curve(key)])
+        gains = np.nan_to_num(curve * (1 if metric.higher_is_better else -1), nan=-np.inf)
+        end = int(gains.argmax()) + 1 + _PAST_THE_TOP if len(curve) else 1
+        return max(end, _FIRST_ROUND) if end <= len(curve) else None
 
     def controls(self) -> list[ControlScores]:
-        keys = list(self._untried)
-        scored = [
-            ControlScores(key, value, {metric.name: metric.value(columns) for metric in self.metrics}, columns)
-            for (key, value), columns in sorted(self._columns.items(), key=lambda entry: keys.index(entry[0][0]))
-        ]
-        return [control for control in scored if all(map(math.isfinite, control.metrics.values()))]
+        curves = [control for key in self._untried for control in self._curve(key)[: self._end_of(key)]]
+        return [control for control in curves if all(map(math.isfinite, control.metrics.values()))]

@@ -29,6 +29,7 @@ class Masks:
         self.logits, self.size = logits.contiguous(), size
         self.chunk = max(1, _VALUES_AT_ONCE.get(logits.device.type, 2**24) // (size[0] * size[1]))
         self._claimed: dict[tuple[float, int], int] = {}
+        self._confident: dict[float, tuple[NDArray[np.uint8], list[int]]] = {}
 
         # The argmax and its softmax, a few labels at a time.
         top, total = logits.new_full(size, -torch.inf), logits.new_zeros(size)
@@ -57,13 +58,19 @@ class Masks:
             self._claimed.update({(mask_th, label): count for label, count in zip(some, counts, strict=True)})
         return [self._claimed[mask_th, label] for label in labels]
 
+    def _labels(self, mask_th: float) -> tuple[NDArray[np.uint8], list[int]]:
+        """Each pixel's label if it is confident enough, and how many pixels each label has."""
+        if mask_th not in self._confident:
+            labels = self.labels * (self.confidence >= mask_th)
+            self._confident[mask_th] = labels.cpu().numpy(), labels.flatten().bincount(minlength=256).tolist()
+        return self._confident[mask_th]
+
     def __call__(self, mask_th: float, count_th: int, overlap_th: float) -> NDArray[np.uint8]:
         """The id map: label + 1, with 0 for void."""
-        labels = self.labels * (self.confidence >= mask_th)
-        pixels = labels.flatten().bincount(minlength=256).tolist()
+        labels, pixels = self._labels(mask_th)
         large = [label for label in range(1, len(self.logits)) if pixels[label] >= max(count_th, 1)]
         ids = np.zeros(256, np.uint8)
         for label, claimed in zip(large, self._claims(large, mask_th), strict=True):
             if claimed == 0 or pixels[label] / claimed >= overlap_th:
                 ids[label] = label + 1
-        return ids.take(labels.cpu().numpy())
+        return ids.take(labels)

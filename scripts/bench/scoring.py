@@ -32,6 +32,6 @@ def pq(bench: Bench) -> Iterator[str]:
 def export(bench: Bench) -> Iterator[str]:
     count, out = bench.images or 5000, bench.folder()
     data = ["dataset=coco", f"dataset.root={fixtures.coco(bench.work / f'coco{count}', count)}"]
-    bench.noiseknob(*sweep([1.0, 1.3]), *data, "sampler.steps=2", "logger=none", store=bench.work / "store", out=out)
+    bench.noiseknob(*sweep([1.1, 1.3]), *data, "sampler.steps=2", "logger=none", store=bench.work / "store", out=out)
     seconds = bench.seconds(*NOISEKNOB, "export", out)
     yield f"two points of {count} photos, and their ground truth: {seconds:.1f} s (target for 5,000: 25 s)"
