@@ -11,7 +11,8 @@ from noiseknob.stats.metrics import Floats
 from noiseknob.store.point_store import ItemResult, PointStore
 from noiseknob.sweeps.results import ControlScores
 
-_FIRST_ROUND = 4  # Values of each threshold. Each round decodes every item again, so each tries twice as many.
+# Values of each threshold. Each round decodes every item again, and each value holds an index of the items in memory.
+_FIRST_ROUND, _LATER_ROUNDS = 4, 8
 _PAST_THE_TOP = 2  # The curve has turned once this many values beyond the best are no better.
 
 
@@ -31,8 +32,9 @@ class ControlSearch:
             if self._end_of(key) is None:
                 self._round += [self._control(key, value) for value in values[: self._count]]
                 del values[: self._count]
-        self._count *= 2
-        self.stores += [control.store for control in self._round]
+        self._count = _LATER_ROUNDS
+        # Copies with no shelf open, so that a round's indexes are freed with it.
+        self.stores += [control.store.reopened() for control in self._round]
         return self._round
 
     def _control(self, key: str, value: float) -> Control:
