@@ -105,7 +105,8 @@ def test_twenty_kills_cost_only_the_batches_in_flight(run, tmp_path):
 @pytest.mark.slow
 def test_peak_memory_does_not_grow_with_the_items():
     def peak(items):
-        process = start("-m", "schedule.lam=1,1.2", f"dataset.limit={items}", "sampler.steps=1")
+        own_store = f"paths.cache={items}"  # From a shared one, the smaller sweep would never load the model.
+        process = start("-m", "schedule.lam=1,1.2", f"dataset.limit={items}", "sampler.steps=1", own_store)
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
         return usage.ru_maxrss
