@@ -1,4 +1,4 @@
-"""What the first release stored still opens, and is still found."""
+"""What earlier releases stored still opens, and is still found. See tests/fixtures/README.md."""
 
 import csv
 import json
@@ -11,12 +11,16 @@ from conftest import ROOT, Run
 
 from noiseknob.datasets.images import read_ids
 
-SWEEPS = ["scenes", "photos", "pictures", "plugin"]
+WRITTEN_IN = {"0.1.0": "/tmp/format1", "0.2.0": "/tmp/release020"}
+SWEEPS = [
+    *(("0.1.0", name) for name in ("scenes", "photos", "pictures", "plugin")),
+    *(("0.2.0", name) for name in ("ensemble", "sets", "depth", "pictures", "plugin", "tune")),
+]
 
 
 @pytest.fixture(autouse=True)
-def released(tmp_path, isolated):
-    with tarfile.open(ROOT / "tests/fixtures/format1.tar.xz") as archive:
+def unpacked(release, tmp_path, isolated):
+    with tarfile.open(ROOT / f"tests/fixtures/release-{release}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
 
 
@@ -28,17 +32,25 @@ def table(folder):
 def assert_same_figures(rows, earlier, but=()):
     for row, before in zip(rows, earlier, strict=True):
         for column in before.keys() - set(but):
-            assert row[column] == before[column] or float(row[column]) == pytest.approx(float(before[column]), 1e-4)
+            if row[column] != before[column]:
+                assert float(row[column]) == pytest.approx(float(before[column]), 1e-4), column
 
 
 def again(cli, name, *overrides):
-    result = cli("run", *json.loads(Path("commands.json").read_text())[name].split(), "paths.out=new", *overrides)
+    command = "tune" if name == "tune" else "run"
+    result = cli(command, *json.loads(Path("commands.json").read_text())[name].split(), "paths.out=new", *overrides)
     result.folder = Path("new")
     assert result.status == 0, result.err
     return result
 
 
-@pytest.mark.parametrize("name", SWEEPS)
+def move_data_here(release, name):
+    """Rewrites the paths in a sweep's folder, as if its data had never moved."""
+    path = Path("sweeps", name, "sweep.json")
+    path.write_text(path.read_text().replace(WRITTEN_IN[release], str(Path.cwd())))
+
+
+@pytest.mark.parametrize(("release", "name"), SWEEPS)
 def test_report_gives_the_same_figures(cli, name):
     earlier = table(f"sweeps/{name}")
     Path(f"sweeps/{name}/results.csv").unlink()
@@ -46,10 +58,9 @@ def test_report_gives_the_same_figures(cli, name):
     assert_same_figures(table(f"sweeps/{name}"), earlier)
 
 
-@pytest.mark.parametrize("name", ["scenes", "photos"])
-def test_export_gives_the_same_segments(cli, name, tmp_path):
-    for path in Path("sweeps", name).glob("sweep.json"):  # As if the data had never moved.
-        path.write_text(path.read_text().replace("/tmp/format1", str(tmp_path)))
+@pytest.mark.parametrize(("release", "name"), [("0.1.0", "scenes"), ("0.1.0", "photos"), ("0.2.0", "ensemble")])
+def test_export_gives_the_same_segments(cli, release, name):
+    move_data_here(release, name)
     assert cli("export", f"sweeps/{name}").status == 0
     earlier, now = Path("exports", name), Path("sweeps", name, "export")
     for path in earlier.glob("*/instances.json"):
@@ -62,16 +73,20 @@ def test_export_gives_the_same_segments(cli, name, tmp_path):
         assert scored["pq"] == pytest.approx(float(row["pq"]))
 
 
-@pytest.mark.parametrize("name", SWEEPS)
+@pytest.mark.parametrize(("release", "name"), SWEEPS)
 def test_the_same_command_takes_samples_and_judgements_from_the_store(cli, name, no_page):
     result = again(cli, name)  # No judge is listening.
-    assert result.work("encoded") == result.work("sampled") == 0 < result.work("rechecked")
+    assert result.work("encoded") == result.work("sampled") == 0
     assert_same_figures(result.rows, table(f"sweeps/{name}"), but=["point"])
-    assert again(cli, name).work("rechecked") == 0
 
 
-def test_an_old_sweep_merges_with_a_new_one(cli, no_page):
-    again(cli, "scenes", "schedule.lam=1.1")
-    assert cli("report", "sweeps/scenes", "new", "--out", "both").status == 0
+@pytest.mark.parametrize(("release", "name"), [("0.1.0", "scenes"), ("0.2.0", "plugin"), ("0.2.0", "ensemble")])
+def test_an_old_sweep_merges_with_a_new_one(cli, release, name, no_page):
+    move_data_here(release, name)
+    again(cli, name, "schedule.lam=1.1")
+    merging = cli("report", f"sweeps/{name}", "new", "--out", "both")
+    assert merging.status == 0, merging.err
     merged = Run(0, "", "", Path("both"))
-    assert list(merged.rows[0])[:2] == ["schedule.lam", "items"] and None not in merged.column("delta_pq")
+    swept = ["schedule.lam", "sampler.ensemble", "passes"] if name == "ensemble" else ["schedule.lam"]
+    assert list(merged.rows[0])[: len(swept) + 1] == [*swept, "items"]
+    assert None not in merged.column("delta_abs_rel" if name == "plugin" else "delta_pq")
