@@ -1,22 +1,24 @@
 """Sample a pretrained diffusion model with `alpha_bar ** lam` in place of its training schedule."""
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from noiseknob.errors import PointError, UserError
 
 if TYPE_CHECKING:
     from noiseknob.api import SweepError, load, predict, sweep, unload
-    from noiseknob.schedules.adapter import rescale
+    from noiseknob.schedules.rescale import rescale
 
 __all__ = ["PointError", "SweepError", "UserError", "load", "predict", "rescale", "sweep", "unload"]
+IMPORTED_AT = time.time()  # A source file that is newer than this may not be the code that is running.
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on demand, so that the command line starts without NumPy."""
+    """Import the public functions on demand, so that the command line starts without NumPy."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'schedules.adapter' if name == 'rescale' else 'api'}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{'schedules.rescale' if name == 'rescale' else 'api'}"), name)
 
 
 def __dir__() -> list[str]:

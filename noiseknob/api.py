@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 from PIL import Image
 
-from noiseknob.config.command import without_secrets
-from noiseknob.config.compose import compose, import_paths
+from noiseknob.analysis.series import check_plot
+from noiseknob.config.compose import compose
+from noiseknob.config.secrets import without_secrets
 from noiseknob.config.settings import Settings, overrides_of, with_main_held
 from noiseknob.errors import PointError, UserError
-from noiseknob.execution import session
-from noiseknob.execution.planning import SweepConfig, check_sweep, execute
-from noiseknob.execution.prediction import PREDICTING, predictions, save_photo
-from noiseknob.execution.runner import Runner
-from noiseknob.plugins import live
-from noiseknob.reports.frame import frame_of
-from noiseknob.reports.gathering import Gathered, gather, salvage
-from noiseknob.reports.series import check_plot
+from noiseknob.plugins.imports import held_names, import_paths
+from noiseknob.reports.gather import Gathered, frame_of, gather, salvage
+from noiseknob.run import session
+from noiseknob.run.planning import SweepConfig, check_sweep
+from noiseknob.run.prediction import PREDICTING, predictions, save_photo
+from noiseknob.run.runner import Runner
 from noiseknob.sweeps.folder import claim
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import Sweep
@@ -47,8 +46,8 @@ def sweep(settings: Settings = (), *, config_dir: Folder | None = None, report: 
     folder = _path(config_dir)
     with session.call(import_paths(folder)) as runner:
         request = _request(settings, folder)
-        if request.launcher and live.names():
-            raise UserError(f"hydra/launcher's jobs cannot import {live.names()[0]}; put it in a module of its own")
+        if request.launcher and held_names():
+            raise UserError(f"hydra/launcher's jobs cannot import {held_names()[0]}; put it in a module of its own")
         done, gathered = run_sweep(request, runner, lambda text: None, report)
     if gathered.logger_error:
         warnings.warn(f"W&B failed, and the results are safe on disk: {gathered.logger_error}", stacklevel=2)
@@ -98,7 +97,7 @@ def run_sweep(
     check_plot(checked)
     with claim(checked):
         try:
-            execute(checked, request.launcher, runner)
+            runner.execute(checked, request.launcher)
         except (KeyboardInterrupt, UserError):
             salvage(checked)
             raise

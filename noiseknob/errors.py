@@ -1,10 +1,11 @@
-"""The failures that users are told of in one line."""
+"""Exceptions that are shown to the user as one line, and warnings that are hidden."""
 
+import warnings
 from importlib.util import find_spec
 
 
 class UserError(Exception):
-    """Bad input. It stops the whole command, and its message names the file or key and the cure."""
+    """Bad input. It stops the whole command, and its message names the file or key and the hint."""
 
 
 class PointError(Exception):
@@ -23,3 +24,8 @@ def require(module: str, extra: str, user: str) -> None:
     """Refuse to go on without an optional package."""
     if find_spec(module) is None:
         raise UserError(f'{user} needs the package {module}: run `pip install ".[{extra}]"` in the noiseknob checkout')
+
+
+def ignore_needless_warnings() -> None:
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; our own limit is lower.
+    warnings.filterwarnings("ignore", "Glyph .* missing from")

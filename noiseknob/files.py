@@ -1,16 +1,18 @@
-"""Content hashes, all-or-nothing writes, and text and JSON files."""
+"""Content hashes, atomic writes, and text and JSON files."""
 
+import dataclasses
 import errno
 import hashlib
 import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import platformdirs
 import xxhash
@@ -18,67 +20,127 @@ import xxhash
 from noiseknob.errors import UserError
 
 MAX_TEXT_BYTES = 2**30
-MARKER = ".noiseknob"  # In every folder that noiseknob writes to.
-_LARGE = 2**26  # From this size on, a file's hash is kept for as long as the file stays as it is.
+MARKER = ".noiseknob"  # A file of this name marks every folder that noiseknob writes to.
+_LARGE_FILE_BYTES = 2**26  # From this size on, a file is hashed again only if it has been written to.
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".gguf")
 
 
-class Hashed(NamedTuple):
+class FileHash(NamedTuple):
     stamp: tuple[int, ...]
     digest: str
 
 
-hashed_files: ContextVar[dict[Path, Hashed] | None] = ContextVar("hashed_files", default=None)  # See watch.py.
-_large_files: dict[Path, Hashed] = {}
+_watched: ContextVar[dict[Path, FileHash] | None] = ContextVar("watched", default=None)
+_large_files: dict[Path, FileHash] = {}
+
+
+class Unhashable(UserError):
+    """A value has a type whose whole content cannot be hashed."""
 
 
 def home() -> Path:
-    """Where the store, data and weights are kept unless the user says otherwise."""
+    """Return the default folder of the store, data sets and weights."""
     return Path(os.environ.get("NOISEKNOB_HOME") or platformdirs.user_cache_dir("noiseknob")).expanduser()
 
 
 def digest(value: Any) -> str:
-    """A 128-bit hash of bytes, or of plain data, in which arrays count by content and objects by their fields."""
+    """Return a 128-bit hash of bytes or of plain data, which may hold arrays, tensors, PIL images and dataclasses."""
     if not isinstance(value, bytes):
         value = json.dumps(value, sort_keys=True, default=_content).encode()
     return xxhash.xxh3_128_hexdigest(value)
 
 
 def _content(value: Any) -> Any:
-    if hasattr(value, "dtype"):
-        return [str(value.dtype), value.shape, digest(value.tobytes())]
-    return vars(value)
+    """Return the whole content of a value that JSON cannot write."""
+    import numpy as np
+
+    classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__}
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        mask = [np.ma.getmaskarray(value)] if "numpy.ma.MaskedArray" in classes else []
+        return [str(value.dtype), value.shape, digest(value.tobytes()), *mask]
+    if "torch.Tensor" in classes:
+        tensor = value.detach().cpu()
+        return [str(tensor.dtype), (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()]
+    if "PIL.Image.Image" in classes:
+        return [value.mode, value.size, digest(value.tobytes()), value.getpalette(), value.info.get("transparency")]
+    if isinstance(value, bytes):
+        return ["bytes", digest(value)]
+    if isinstance(value, Set):
+        return sorted(map(digest, value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return fields | getattr(value, "__dict__", {})
+    kind = "ndarray of objects" if isinstance(value, np.ndarray) else type(value).__name__
+    raise Unhashable(f"the type {kind} cannot be hashed for the store; use arrays, numbers, text, dicts or dataclasses")
 
 
 def digest_path(path: Path) -> str:
-    """The hash of a file's content, or of the names and contents of a folder's files."""
+    """Return the hash of a file's content, or of the names and contents of a folder's files."""
     if path.is_dir():
         return digest({name: digest_path(file) for name, file in list_files(path).items()})
     size, _, changed_ns, *_ = now = stamp(path)
     hashed = _large_files.get(path)
     if hashed is None or hashed.stamp != now:
-        settled = time.time_ns() - changed_ns > 2e9  # A second write within the clock's tick would not show.
+        settled = time.time_ns() - changed_ns > 2e9  # A second write within one tick of the clock would not show.
         with path.open("rb") as file:
-            hashed = Hashed(now if settled else (), hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
-        if size >= _LARGE:
+            hashed = FileHash(now if settled else (), hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+        if size >= _LARGE_FILE_BYTES:
             _large_files[path] = hashed
-    if (record := hashed_files.get()) is not None:
-        record[path.absolute()] = hashed
+    if (watched := _watched.get()) is not None:
+        watched[path.absolute()] = hashed
     return hashed.digest
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """It differs after any write, also one that puts the modification time back."""
+    """Return file metadata that changes with every write, even one that restores the modification time."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def list_files(folder: Path) -> dict[str, Path]:
-    """Files under a folder by relative name, without what file managers and editors leave there."""
+class Watch:
+    """Detects that files have changed since they were hashed, so that no result is stored under an outdated key.
 
-    def stray(name: str) -> bool:
+    As a context manager, it records every file that `digest_path` reads. It starts with the files of `others`.
+    """
+
+    def __init__(self, others: Iterable["Watch"] = ()) -> None:
+        self.files: dict[Path, FileHash] = {path: hashed for other in others for path, hashed in other.files.items()}
+
+    def __enter__(self) -> Self:
+        self._token = _watched.set(self.files)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _watched.reset(self._token)
+        del self._token
+
+    def check(self, weights_only: bool = False) -> None:
+        """Raise UserError if a file has changed.
+
+        Code is safe once it is imported. Weights never are, because a network may be the mapped pages of its file.
+        """
+        for path, hashed in self.files.items():
+            if weights_only and path.suffix not in _WEIGHT_SUFFIXES:
+                continue
+            if not path.exists() or (stamp(path) != hashed.stamp and digest_path(path) != hashed.digest):
+                raise changed_error(path)
+
+
+def changed_error(what: object) -> UserError:
+    return UserError(f"{what} changed while noiseknob ran; start it again, on a copy of any file that is being written")
+
+
+def list_files(folder: Path) -> dict[str, Path]:
+    """Return the files under a folder by relative name, without those that file managers and editors leave there."""
+
+    def is_stray(name: str) -> bool:
         return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
 
-    def loops(path: Path) -> bool:
+    def is_loop(path: Path) -> bool:
         return path.is_symlink() and any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
 
     def fail(error: OSError) -> None:
@@ -87,15 +149,15 @@ def list_files(folder: Path) -> dict[str, Path]:
     found = {}
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         base = Path(parent)
-        folders[:] = [name for name in folders if not stray(name) and not loops(base / name)]
+        folders[:] = [name for name in folders if not is_stray(name) and not is_loop(base / name)]
         prefix = "".join(f"{part}/" for part in base.relative_to(folder).parts)
-        found.update({prefix + name: base / name for name in names if not stray(name)})
+        found.update({prefix + name: base / name for name in names if not is_stray(name)})
     return found
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears under its name only when it is whole and on disk."""
+    """Open a file for writing. It appears under its name only when it is complete and on disk."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,6 +183,7 @@ def as_bytes(content: bytes | str) -> bytes:
 
 
 def write(path: Path, content: bytes | str) -> None:
+    """Write a file atomically, and create its folder."""
     with atomic(path) as file:
         file.write(as_bytes(content))
 
@@ -130,6 +193,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8, UTF-16 or UTF-32 file. Raise UserError if it is missing, too large or in another encoding."""
     if not path.is_file():
         raise UserError(f"{path}: no such file; check the path")
     if path.stat().st_size > MAX_TEXT_BYTES:

@@ -13,23 +13,22 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 import noiseknob
+from noiseknob.analysis.comparison import Comparison
+from noiseknob.analysis.rows import grouped
 from noiseknob.reports.charts import colour
-from noiseknob.reports.compare import Comparison
 from noiseknob.reports.examples import Examples
-from noiseknob.reports.figures import grid
-from noiseknob.reports.paper import STYLE
-from noiseknob.reports.rows import grouped
+from noiseknob.reports.figures import STYLE, grid
 from noiseknob.sweeps.sweep import Sweep
 
 
 def mini(folder: str) -> Figure:
     """The three scenes whose PQ changes most."""
     comparison = Comparison([Sweep.open(Path(folder))])
-    rows, examples = [comparison.rows[number] for number in (0, 2, 4, 6, 7)], Examples(comparison, on_photo=True)
+    rows, examples = [comparison.rows[number] for number in (0, 2, 4, 6, 7)], Examples(comparison, on_input=True)
     items = examples.items[:3]
     predictions = [examples.pictures(row, items) for row in rows]
     truths = {item: view.panels[-1].picture() for item, view in examples.views(rows[0], items) if view.panels}
-    cells = [[examples.photos[item].picture, truths[item], *(each[item] for each in predictions)] for item in items]
+    cells = [[examples.thumbnails[item].picture, truths[item], *(each[item] for each in predictions)] for item in items]
     columns = ["scene", "ground truth", *(f"lam={row.labels['schedule.lam']}" for row in rows)]
     return grid(cells, [f"scene {item.id}" for item in items], columns)
 

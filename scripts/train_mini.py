@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from noiseknob.datasets.drawing import SIZE, TRAIN_STREAM, draw_scene
+from noiseknob.datasets.scenes import SIZE, TRAIN_STREAM, draw_scene
 from noiseknob.models.mini.network import BITS, LATENT_SCALE, LATENT_SIZE, MiniNetwork, affinity
 
 BATCH = 16

@@ -1,6 +1,10 @@
 import csv
 import json
 import os
+import re
+import shlex
+import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -106,9 +110,51 @@ def run(cli, tmp_path):
 
 
 @pytest.fixture
+def clone(tmp_path):
+    """A copy of the source to edit, and ways to run it."""
+    root = tmp_path / "clone"
+    for folder in ("noiseknob", "configs", "scripts"):
+        shutil.copytree(ROOT / folder, root / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", root)
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(root), "PYTHONDONTWRITEBYTECODE": "1"}
+        return subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+
+    class Clone:
+        def edit(self, name, old, new):
+            assert old in (root / name).read_text()
+            (root / name).write_text((root / name).read_text().replace(old, new))
+
+        def command(self, *arguments):
+            return python("-m", "noiseknob", *arguments)
+
+        def run(self, *overrides):
+            out = tmp_path / f"out{time.monotonic_ns()}"
+            done = self.command("run", *QUICK, "runtime.threads=1", f"paths.out={out}", *overrides)
+            assert done.returncode == 0, done.stderr
+            return Run(0, done.stdout, done.stderr, out)
+
+        def record_sources(self, *options):
+            python("-m", "scripts.record_sources", *options).check_returncode()
+
+    return Clone()
+
+
+@pytest.fixture
+def documented_plugins():
+    """Writes the files that docs/extending.md shows, and gives the arguments of its commands."""
+    page = (ROOT / "docs/extending.md").read_text()
+    for name, content in re.findall(r"^`(mine/\S+)`\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    return [shlex.split(command) for command in re.findall(r"^noiseknob (.*)", page, re.MULTILINE)]
+
+
+@pytest.fixture
 def no_page(monkeypatch):
     """For tests that run many sweeps and read no report: drawing it would be most of their time."""
-    monkeypatch.setattr("noiseknob.reports.gathering._draw", lambda *arguments: None)
+    monkeypatch.setattr("noiseknob.reports.gather._draw", lambda *arguments: None)
 
 
 def stored_keys(store, stage):

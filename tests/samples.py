@@ -5,8 +5,8 @@ import json
 import numpy as np
 from PIL import Image
 
-from noiseknob.datasets.drawing import draw_scene
 from noiseknob.datasets.images import id_colours
+from noiseknob.datasets.scenes import draw_scene
 
 ROWS = 56  # Not square, so that a mix-up of rows and columns shows.
 

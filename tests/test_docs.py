@@ -1,20 +1,15 @@
 import re
-import shlex
 from pathlib import Path
 
 import yaml
 from conftest import ROOT
 
 
-def test_the_depth_example_runs_and_the_lowest_error_is_best(cli):
-    page = (ROOT / "docs/extending.md").read_text()
-    for name, content in re.findall(r"^`(mine/\S+)`\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(content)
-    (command,) = re.findall(r"```sh\nnoiseknob (.*?)\n```", page)
-    result = cli(*shlex.split(command), "paths.out=out")
+def test_the_depth_example_runs_and_the_lowest_error_is_best(cli, documented_plugins):
+    result = cli(*documented_plugins[0], "paths.out=out")
     result.folder = Path("out")
-    assert result.status == 0 and "W&B failed" not in result.err
+    assert result.status == 0
+    assert "W&B failed" not in result.err
     errors = dict(zip(result.column("schedule.lam"), result.column("abs_rel"), strict=True))
     (best,) = [line.split()[0] for line in result.out.splitlines() if "* best" in line]
     assert float(best) == min(errors, key=errors.get) != max(errors, key=errors.get)

@@ -30,6 +30,5 @@ def test_imports_run_down_the_map():
         for name, path in FILES.items()
         for imported in imports(path)
         if rank.get(imported.split(".")[1], len(rank)) < rank.get(name.split(".")[1], -1)
-        or (name.startswith("noiseknob.reports") and imported.startswith("noiseknob.execution"))
     ]
     assert upward == []

@@ -28,4 +28,5 @@ def test_an_installed_copy_runs_in_an_empty_folder(tmp_path, source):
     command = [tmp_path / "env/bin/noiseknob", "run", "-m", "schedule.lam=1.0,1.3", "dataset.limit=4"]
     subprocess.run(command, cwd="empty", check=True)
     (folder,) = tmp_path.glob("empty/outputs/*/*")
-    assert len((folder / "results.csv").read_text().splitlines()) == 3 and (folder / "report.html").exists()
+    assert len((folder / "results.csv").read_text().splitlines()) == 3
+    assert (folder / "report.html").exists()

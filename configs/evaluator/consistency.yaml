@@ -1,4 +1,4 @@
-_target_: noiseknob.tasks.segmentation.consistency.Consistency
+_target_: noiseknob.tasks.common.Consistency
 mask_th: null  # null takes the model's value.
 count_th: null
 overlap_th: null

@@ -1,4 +1,4 @@
-_target_: noiseknob.tasks.diversity.Diversity
+_target_: noiseknob.tasks.common.Diversity
 samples: 4
 features: facebook/dinov2-large  # For pictures alone.
 mask_th: null  # null takes the model's value.

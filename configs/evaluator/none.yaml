@@ -1,4 +1,4 @@
-_target_: noiseknob.tasks.none.NoEvaluator
+_target_: noiseknob.tasks.common.NoEvaluator
 mask_th: null  # null takes the model's value.
 count_th: null
 overlap_th: null

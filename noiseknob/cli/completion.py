@@ -22,11 +22,12 @@ def overrides(prefix: str, parsed_args: Namespace, **_: Any) -> list[str]:
 def _keys(arguments: Namespace) -> dict[str, list[str]]:
     """Those that the choices so far have, each with its values if it takes only a few."""
     from noiseknob.config.compose import first_config
-    from noiseknob.execution.placement import Runtime
-    from noiseknob.execution.planning import Logger
     from noiseknob.plugins.build import annotations_of
+    from noiseknob.run.placement import Runtime
+    from noiseknob.run.planning import Logger
     from noiseknob.sampling.plan import Sampler
     from noiseknob.schedules.knobs import Schedule
+    from noiseknob.schedules.solvers import AUTO, SOLVERS
 
     chosen = [word for word in arguments.overrides or () if "=" in word and "." not in word.partition("=")[0]]
     try:
@@ -36,8 +37,12 @@ def _keys(arguments: Namespace) -> dict[str, list[str]]:
     config["hydra.launcher"] = config.pop("hydra")["launcher"]
     keys: dict[str, list[str]] = {f"{s}.{key}": [] for s in config for key in config[s] if key != "_target_"}
     for section, schema in (("schedule", Schedule), ("sampler", Sampler), ("runtime", Runtime), ("logger", Logger)):
-        keys |= {f"{section}.{key}": _values(annotation) for key, annotation in annotations_of(schema).items()}
-    return keys
+        keys |= {
+            f"{section}.{key}": _values(annotation)
+            for key, annotation in annotations_of(schema).items()
+            if key != "knobs"
+        }
+    return keys | {"sampler.solver": [AUTO, *SOLVERS]}
 
 
 def _values(annotation: Any) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from noiseknob.errors import UserError, one_line
-from noiseknob.sweeps import past
+from noiseknob.run import past
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import Sweep
 

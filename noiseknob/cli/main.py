@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from noiseknob.cli.parser import parsers
-from noiseknob.errors import UserError, one_line
-from noiseknob.quiet import ignore_needless_warnings
+from noiseknob.errors import UserError, ignore_needless_warnings, one_line
 
 
 def _config_dir(argv: Sequence[str]) -> Path | None:

@@ -115,6 +115,9 @@ def parsers(config_dir: Path | None) -> tuple[argparse.ArgumentParser, dict[str,
 
     export = command("export", "write a sweep's predictions in COCO's formats", "outputs/my-sweep")
     export.add_argument("folder", type=Path, metavar="DIR")
+    export.add_argument(
+        "-cd", "--config-dir", type=Path, help="the folder of your own task, whose export() is then run"
+    )
 
     report = command("report", "make tables, plots and report.html from sweep folders", "outputs/a outputs/b")
     report.add_argument("folders", type=Path, nargs="+", metavar="DIR")

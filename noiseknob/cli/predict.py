@@ -13,10 +13,11 @@ import numpy as np
 from noiseknob.config.compose import compose
 from noiseknob.datasets.listing import Listing, normal
 from noiseknob.errors import PointError, UserError, one_line
-from noiseknob.execution.prediction import PREDICTING, Prediction, predictions
-from noiseknob.execution.runner import Runner
 from noiseknob.files import MARKER, digest_path, read_json, write, write_json
-from noiseknob.machine import cores
+from noiseknob.plugins.imports import import_paths
+from noiseknob.processes import cores
+from noiseknob.run import session
+from noiseknob.run.prediction import PREDICTING, ImagePrediction, predictions
 from noiseknob.store.codec import pack, suffix
 
 _MAX_THREADS = 8
@@ -28,9 +29,9 @@ def main(arguments: Namespace) -> int:
     photos = [photo for word in arguments.overrides if not _is_override(word) for photo in _photos(Path(word))]
     if not photos:
         raise UserError("name a photo, as in: noiseknob predict photo.jpg schedule.lam=1.3")
-    request = compose([*PREDICTING, *overrides], arguments.multirun, arguments.config_dir)
     try:
-        with Runner() as runner:
+        with session.command(import_paths(arguments.config_dir)) as runner:
+            request = compose([*PREDICTING, *overrides], arguments.multirun, arguments.config_dir)
             for some in _in_sets(list(dict.fromkeys(photos))):
                 for prediction, files in _drawn(predictions(request, some, runner)):
                     written = _save(prediction, files, request.paths.out)
@@ -65,19 +66,19 @@ def _in_sets(photos: Sequence[tuple[str, Path]]) -> list[dict[str, Path]]:
     return sets
 
 
-def _files(prediction: Prediction) -> Iterator[tuple[str, bytes]]:
+def _files(prediction: ImagePrediction) -> Iterator[tuple[str, bytes]]:
     """The endings of their names, and their content."""
     point, output = prediction.point, prediction.output
     if output is None:
         return
-    photo = np.asarray(point.items.input(prediction.name, point.selection.haze))
-    if point.task.overlay and (overlay := point.task.overlay(photo, output)) is not None:
+    photo = np.asarray(point.dataset.input(prediction.name, point.selection.haze))
+    if (overlay := point.task.overlay(photo, output)) is not None:
         yield ".overlay.png", pack(overlay)
-    content, kind = pack(output), "ids" if point.model.gives == "segments" else _file_name(point.model.gives)
+    content, kind = pack(output), _file_name(point.task.file_label)
     yield f".{kind}{suffix(content)}", content
 
 
-def _drawn(found: Iterator[Prediction]) -> Iterator[tuple[Prediction, dict[str, bytes]]]:
+def _drawn(found: Iterator[ImagePrediction]) -> Iterator[tuple[ImagePrediction, dict[str, bytes]]]:
     """On several cores, since PNGs take longer than a small model does; a few at a time, since photos are large."""
     threads = min(cores(), _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
@@ -89,7 +90,7 @@ def _file_name(text: str) -> str:
     return re.sub(r"[^\w.=+ -]", "_", text).encode()[:200].decode(errors="ignore")
 
 
-def _save(prediction: Prediction, files: dict[str, bytes], folder: Path) -> list[Path]:
+def _save(prediction: ImagePrediction, files: dict[str, bytes], folder: Path) -> list[Path]:
     """Under the first name that is free, or that holds just this already."""
     settings = "".join(f".{key.removeprefix('schedule.')}={value}" for key, value in prediction.settings.items())
     stem = _file_name(str(Path(prediction.name).with_suffix("")) + settings)

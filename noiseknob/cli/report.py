@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from noiseknob.errors import UserError
-from noiseknob.reports.gathering import Gathered, gather
+from noiseknob.reports.gather import Gathered, gather
 from noiseknob.sweeps.sweep import Sweep
 
 

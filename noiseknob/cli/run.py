@@ -10,12 +10,13 @@ from omegaconf import OmegaConf
 from noiseknob.api import run_sweep
 from noiseknob.cli.parser import INFO_TOPICS
 from noiseknob.cli.report import say, status_of
-from noiseknob.config.command import without_secrets
 from noiseknob.config.compose import compose, first_config, print_info
+from noiseknob.config.secrets import without_secrets
 from noiseknob.errors import UserError
-from noiseknob.execution.planning import SweepConfig
-from noiseknob.execution.runner import Runner
-from noiseknob.reports.gathering import Gathered, gather
+from noiseknob.plugins.imports import import_paths
+from noiseknob.reports.gather import Gathered, gather
+from noiseknob.run import session
+from noiseknob.run.planning import SweepConfig
 from noiseknob.sweeps.sweep import Sweep
 
 _REAL_TABLE = """
@@ -51,22 +52,22 @@ def _print_info(arguments: Namespace) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    if arguments.info:
-        _print_info(arguments)
-        return 0
-    if arguments.cfg or arguments.resolve:
-        part = arguments.cfg or "job"
-        config = first_config(arguments.overrides, arguments.multirun, arguments.config_dir, part, arguments.resolve)
-        print(OmegaConf.to_yaml(config), end="")
-        return 0
-    request = requested(arguments, arguments.multirun)
-    try:
-        with Runner() as runner:
+    with session.command(import_paths(arguments.config_dir)) as runner:
+        if arguments.info:
+            _print_info(arguments)
+            return 0
+        if arguments.cfg or arguments.resolve:
+            part, overrides = arguments.cfg or "job", arguments.overrides
+            config = first_config(overrides, arguments.multirun, arguments.config_dir, part, arguments.resolve)
+            print(OmegaConf.to_yaml(config), end="")
+            return 0
+        request = requested(arguments, arguments.multirun)
+        try:
             sweep, gathered = run_sweep(request, runner, say)
-    except KeyboardInterrupt:
-        if request.launcher and request.launcher.cluster == "slurm":
-            print("Submitted jobs go on; scancel ends them.", file=sys.stderr)
-        raise
+        except KeyboardInterrupt:
+            if request.launcher and request.launcher.cluster == "slurm":
+                print("Submitted jobs go on; scancel ends them.", file=sys.stderr)
+            raise
     status = _status(sweep, gathered)
     if status == 0 and all(point.choices["model"] == "mini" for point in sweep.points):
         print(_REAL_TABLE)

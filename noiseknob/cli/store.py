@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from noiseknob.errors import UserError
 from noiseknob.files import home
-from noiseknob.store.usage import ShelfUsage, shelves
+from noiseknob.store.usage import CacheUsage, caches
 
 _DAY = 24 * 3600
 
@@ -22,7 +22,7 @@ def main(arguments: Namespace) -> int:
         raise UserError(f"--cache {store} is not a folder; give the paths.cache of your sweeps")
     if arguments.yes and not arguments.prune:
         raise UserError("--yes answers the question of --prune; add that, or leave it out")
-    everything = list(shelves(store))
+    everything = list(caches(store))
     chosen = _chosen(everything, arguments)
     if not chosen:
         print(f"Nothing in {store} matches." if everything else f"The store in {store} is empty.")
@@ -36,13 +36,13 @@ def main(arguments: Namespace) -> int:
     if not (arguments.yes or _agreed(f"Delete {_size(chosen)}? [y/N] ")):
         print("Nothing was deleted.")
         return 0
-    for shelf in chosen:
-        shelf.delete()
+    for cache in chosen:
+        cache.delete()
     print(f"Deleted {_size(chosen)}.")
     return 0
 
 
-def _chosen(found: Sequence[ShelfUsage], arguments: Namespace) -> list[ShelfUsage]:
+def _chosen(found: Sequence[CacheUsage], arguments: Namespace) -> list[CacheUsage]:
     """Those that pass every filter."""
     for option, held in (("model", {s.model for s in found}), ("stage", {s.stage for s in found})):
         if held and (absent := set(getattr(arguments, option)) - held):
@@ -51,11 +51,11 @@ def _chosen(found: Sequence[ShelfUsage], arguments: Namespace) -> list[ShelfUsag
     if days is not None and not days >= 0:
         raise UserError(f"--older-than takes a number of days, 0 or more, not {days}")
     return [
-        shelf
-        for shelf in found
-        if shelf.model in (arguments.model or [shelf.model])
-        and shelf.stage in (arguments.stage or [shelf.stage])
-        and (days is None or time.time() - shelf.used > days * _DAY)
+        cache
+        for cache in found
+        if cache.model in (arguments.model or [cache.model])
+        and cache.stage in (arguments.stage or [cache.stage])
+        and (days is None or time.time() - cache.used > days * _DAY)
     ]
 
 
@@ -68,18 +68,18 @@ def _agreed(question: str) -> bool:
         return False
 
 
-def _size(some: Sequence[ShelfUsage]) -> str:
-    return str(tqdm.format_sizeof(sum(shelf.size for shelf in some), "B"))
+def _size(some: Sequence[CacheUsage]) -> str:
+    return str(tqdm.format_sizeof(sum(cache.size for cache in some), "B"))
 
 
-def _table(chosen: Sequence[ShelfUsage]) -> str:
+def _table(chosen: Sequence[CacheUsage]) -> str:
     groups = defaultdict(list)
-    for shelf in chosen:
-        groups[shelf.model, shelf.stage].append(shelf)
+    for cache in chosen:
+        groups[cache.model, cache.stage].append(cache)
 
-    def cells(some: Sequence[ShelfUsage]) -> list[str]:
-        used = time.strftime("%Y-%m-%d", time.localtime(max(shelf.used for shelf in some)))
-        return [_size(some), f"{sum(len(shelf.files) for shelf in some):,}", used]
+    def cells(some: Sequence[CacheUsage]) -> list[str]:
+        used = time.strftime("%Y-%m-%d", time.localtime(max(cache.used for cache in some)))
+        return [_size(some), f"{sum(len(cache.files) for cache in some):,}", used]
 
     rows = [[*names, *cells(groups[names])] for names in sorted(groups)] + [["total", "", *cells(chosen)]]
     headings, sides = ["model", "stage", "size", "files", "last used"], ["left", "left", "right", "right", "left"]

@@ -8,9 +8,10 @@ from typing import Any
 
 from noiseknob.cli.run import conclude, requested
 from noiseknob.config.grammar import written
-from noiseknob.execution.runner import Runner
-from noiseknob.execution.tuner import tune
 from noiseknob.files import write_json
+from noiseknob.plugins.imports import import_paths
+from noiseknob.run import session
+from noiseknob.tune.tuner import tune
 
 
 def _overrides(settings: Mapping[str, Any], typed: Iterable[str]) -> list[str]:
@@ -20,8 +21,10 @@ def _overrides(settings: Mapping[str, Any], typed: Iterable[str]) -> list[str]:
 
 
 def main(arguments: Namespace) -> int:
-    request = requested(arguments, multirun=True)
-    with Runner() as runner, tune(request, arguments.metric, arguments.passes, runner) as tuning:
+    with (
+        session.command(import_paths(arguments.config_dir)) as runner,
+        tune(requested(arguments, multirun=True), arguments.metric, arguments.passes, runner) as tuning,
+    ):
         overrides = _overrides(tuning.settings(tuning.winner), arguments.overrides)
         write_json(tuning.sweep.folder / "tune.json", tuning.record() | {"overrides": overrides})
         print(f"Tried {len(tuning.search.points)} settings on the search half. On the other half:")

@@ -15,7 +15,7 @@ from noiseknob.errors import UserError
 from noiseknob.plugins.build import TARGET, unknown_key
 
 if TYPE_CHECKING:
-    from noiseknob.execution.launch import Launcher
+    from noiseknob.run.launcher import Launcher
 
 _OUT = "paths.out"
 DIRS = ("hydra.run.dir", "hydra.sweep.dir")
@@ -28,7 +28,7 @@ _FILLED_IN = ("hydra.overrides", "hydra.runtime", "hydra.job.override_dirname", 
 _AS_IT_IS = {"hydra.job.chdir": False, "hydra.output_subdir": None}  # These ask for what noiseknob does anyway.
 _LOGGING = ("hydra/job_logging", "hydra/hydra_logging")
 _ENVIRONMENT = "set the variable in your shell, or for jobs in hydra.launcher.setup"
-_CURES = {
+_HINTS = {
     "hydra.sweeper": "search with `noiseknob tune`, or call noiseknob.sweep() from Optuna (docs/python.md)",
     "hydra.callbacks": "call noiseknob.sweep() from Python, and run your code around it",
     "hydra.job.env_set": _ENVIRONMENT,
@@ -43,8 +43,8 @@ def _is_under(key: str, sections: Collection[str]) -> bool:
 
 def refusal(setting: str) -> UserError:
     key = setting.partition("=")[0].replace("/", ".")
-    cure = next((cure for section, cure in _CURES.items() if _is_under(key, [section])), "remove it")
-    return UserError(f"{setting} is not supported; {cure}")
+    hint = next((hint for section, hint in _HINTS.items() if _is_under(key, [section])), "remove it")
+    return UserError(f"{setting} is not supported; {hint}")
 
 
 def flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -77,7 +77,7 @@ def check_typed(overrides: Mapping[str, str]) -> None:
         setting = text.lstrip("+").replace("'", "")
         if key == "hydra/sweeper" and setting != "hydra/sweeper=basic":
             raise refusal(setting)
-        if _is_under(key, (*_FILLED_IN, *_CURES.keys() - {"hydra.sweeper"})):
+        if _is_under(key, (*_FILLED_IN, *_HINTS.keys() - {"hydra.sweeper"})):
             raise refusal(key)
 
 
@@ -132,7 +132,7 @@ def launcher_of(config: DictConfig, out: Path) -> "Launcher | None":
         )
     from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf, LocalQueueConf, SlurmQueueConf
 
-    from noiseknob.execution.launch import Launcher
+    from noiseknob.run.launcher import Launcher
 
     cluster, schema = ("slurm", SlurmQueueConf) if kind == "SlurmLauncher" else ("local", LocalQueueConf)
     own.sweep.dir = str(out)

@@ -56,8 +56,8 @@ def _choice(group: str, value: Any) -> str:
     if group == "experiment" and (value is None or isinstance(value, list)):  # Several of them are merged.
         return grammar.written(value or [])
     if value is None or isinstance(value, list | dict):
-        cure = "" if group.startswith(_ONE_PER_SWEEP) else f"; to run several, sweep them: -m {group}=A,B"
-        raise UserError(f"{group} takes the name of one choice{cure}")
+        hint = "" if group.startswith(_ONE_PER_SWEEP) else f"; to run several, sweep them: -m {group}=A,B"
+        raise UserError(f"{group} takes the name of one choice{hint}")
     return grammar.written(as_text(getattr(value, "text", value)))
 
 

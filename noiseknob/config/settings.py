@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from noiseknob.config import grammar
-from noiseknob.config.composer import SECTIONS
+from noiseknob.config.compose import SECTIONS
 from noiseknob.config.groups import PLUGINS, choices
 from noiseknob.errors import UserError
-from noiseknob.plugins import live
+from noiseknob.plugins import imports
 from noiseknob.plugins.build import TARGET, target_of
 from noiseknob.sweeps.sweep import MAX_POINTS
 
@@ -38,7 +38,7 @@ def with_main_held(key: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {name: with_main_held(f"{key}.{name}".lstrip("."), item) for name, item in value.items()}
     if _names_code(key) and isinstance(value, str) and value.startswith(("__main__.", "__main__:")):
-        return live.name_of(target_of(key.removesuffix(f".{TARGET}"), {TARGET: value}))
+        return imports.name_of(target_of(key.removesuffix(f".{TARGET}"), {TARGET: value}))
     return value
 
 
@@ -103,7 +103,7 @@ def _swept(key: str, value: Any) -> list[Any]:
 
 def _plain(key: str, value: Any) -> Any:
     if _names_code(key) and _is_code(value):
-        return live.name_of(value)
+        return imports.name_of(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value).replace("${", r"\${")
     if isinstance(value, Mapping):

@@ -15,7 +15,7 @@ from noiseknob.datasets.photos import Labels, PhotoSet
 from noiseknob.errors import UserError
 
 CLASSES = Path(__file__).with_name("ade20k_classes.csv")
-_CURE = "run `noiseknob download ade20k`, or set dataset.root to the folder that holds ADE20K"
+_HINT = "run `noiseknob download ade20k`, or set dataset.root to the folder that holds ADE20K"
 _FIRST_THING = 256  # Instances are numbered after all stuff classes.
 
 
@@ -40,7 +40,7 @@ class ChallengeLabels:
             ids = self.stuff.take(np.asarray(image.getchannel(0)))
         instance = read_photo(instances)[..., 1].astype(np.uint16)
         if instance.shape != ids.shape:
-            raise UserError(f"{instances} is of another size than {semantic}; {_CURE}")
+            raise UserError(f"{instances} is of another size than {semantic}; {_HINT}")
         ids = np.where(instance != 0, instance + _FIRST_THING, ids)
         return Panoptic(ids, {id_: Segment(thing=id_ > _FIRST_THING) for id_ in present(ids)})
 
@@ -90,19 +90,19 @@ def ade20k(root: Path, max_instances: int = 128) -> PhotoSet:
     images, instances = root / "images/validation", root / "annotations_instance/validation"
     if images.is_dir() and instances.is_dir() and (root / "annotations/validation").is_dir():
         form = "the challenge archives"
-        photos = PhotoSet(Listing(images).photos(), ChallengeLabels(root / "annotations/validation", instances), _CURE)
+        photos = PhotoSet(Listing(images).photos(), ChallengeLabels(root / "annotations/validation", instances), _HINT)
     elif images.is_dir() and converted:
         form = "the converted panoptic form"
-        photos = json_photos(converted, images, first_existing(root, ["ade20k_panoptic_val"]), _CURE)
+        photos = json_photos(converted, images, first_existing(root, ["ade20k_panoptic_val"]), _HINT)
     elif images.is_dir():
         lacking = root / "annotations/validation" if instances.is_dir() else instances
-        raise UserError(f"{lacking} is missing, and panoptic ground truth needs it; {_CURE}")
+        raise UserError(f"{lacking} is missing, and panoptic ground truth needs it; {_HINT}")
     elif split := first_existing(root, ["images/ADE/validation", "images/ADE/training"]):
         form, listing = f"the 2021 release, {split.name} split", Listing(split)
         jpegs = {name: path for name, path in listing.photos().items() if name.lower().endswith(".jpg")}
-        photos = PhotoSet(jpegs, FullReleaseLabels(listing), _CURE)
+        photos = PhotoSet(jpegs, FullReleaseLabels(listing), _HINT)
     else:
-        raise UserError(f"{images} is missing; {_CURE}")
+        raise UserError(f"{images} is missing; {_HINT}")
     assert photos.labels
     photos.exif = "ignore"  # Its labels refer to the stored pixels.
     photos.labels = FirstInstances(photos.labels, max_instances)

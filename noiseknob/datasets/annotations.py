@@ -66,8 +66,8 @@ class Annotation(NamedTuple):
 
     def check(self, found: Iterable[int]) -> None:
         if stray := [id_ for id_ in found if id_ and id_ not in self.segments]:
-            cure = "correct the duplicate segment id there" if self.repeats else "list it or paint it void"
-            raise UserError(f"{self.png} has segment {stray[0]}, which {self.source} lacks; {cure}")
+            hint = "correct the duplicate segment id there" if self.repeats else "list it or paint it void"
+            raise UserError(f"{self.png} has segment {stray[0]}, which {self.source} lacks; {hint}")
 
 
 def repeat_notes(path: Path, annotations: dict[str, Annotation]) -> list[str]:

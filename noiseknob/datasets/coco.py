@@ -38,7 +38,7 @@ def json_photos(
     path: Path,
     images: Path,
     pngs: Path | None = None,
-    cure: str = "restore it",
+    hint: str = "restore it",
     exif: Exif = "auto",
     crowds: Crowds = "auto",
 ) -> PhotoSet:
@@ -77,7 +77,7 @@ def json_photos(
     else:
         sizes = {id_: listed[number] for id_, number in numbers.items()}
         labels = InstanceLabels(path, sizes, {id_: segments[number] for id_, number in numbers.items()})
-    result = PhotoSet(photos, labels, cure, exif)
+    result = PhotoSet(photos, labels, hint, exif)
     result.image_ids = {id_: listed[number]["id"] for id_, number in numbers.items()}
     result.notes += notes
     if len(kept) < len(names):
@@ -94,15 +94,15 @@ def coco(
     crowds: Crowds = "auto",
 ) -> PhotoSet:
     """COCO in the official, mmdet or detectron2 layout. Its own annotations refer to the stored pixels."""
-    cure = "run `noiseknob download coco`, or set dataset.root to the folder that holds COCO"
+    hint = "run `noiseknob download coco`, or set dataset.root to the folder that holds COCO"
     name = f"panoptic_{split}"
     path = annotations or first_existing(root, [f"annotations/{name}.json", f"{name}.json"])
     if path is None:
-        raise UserError(f"{root / 'annotations' / name}.json is missing; {cure}")
+        raise UserError(f"{root / 'annotations' / name}.json is missing; {hint}")
     images = images or first_existing(root, [split, f"images/{split}"]) or root / split
     if not images.is_dir():
-        raise UserError(f"{images} is missing; {cure}")
+        raise UserError(f"{images} is missing; {hint}")
     pngs = first_existing(root, [str(path.with_suffix("").absolute()), f"annotations/{path.stem}", path.stem])
     if pngs is None and annotations is None:
-        raise UserError(f"{path.with_suffix('')} is missing; unzip {name}.zip there, or {cure}")
-    return json_photos(path, images, pngs, cure, "ignore" if exif == "auto" and not annotations else exif, crowds)
+        raise UserError(f"{path.with_suffix('')} is missing; unzip {name}.zip there, or {hint}")
+    return json_photos(path, images, pngs, hint, "ignore" if exif == "auto" and not annotations else exif, crowds)

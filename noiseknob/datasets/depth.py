@@ -96,10 +96,9 @@ class DepthSet(PhotoSet):
     """The photos of one subfolder are frames of one scene, unless that folder holds them all."""
 
     kind = "depth"
-    depth_range = (0.0, math.inf)  # Predictions are clipped to it.
 
-    def __init__(self, photos: Mapping[str, Path], labels: DepthLabels, cure: str, exif: Exif) -> None:
-        super().__init__(photos, labels, cure, exif)
+    def __init__(self, photos: Mapping[str, Path], labels: DepthLabels, hint: str, exif: Exif) -> None:
+        super().__init__(photos, labels, hint, exif)
         self.depth_range = labels.depth_range
         self.has_scenes = len({name.rpartition("/")[0] for name in photos}) > 1
 
@@ -109,15 +108,15 @@ class DepthSet(PhotoSet):
 
 def nyu(root: Path, scale: float = _MILLIMETRES) -> DepthSet:
     """The test split, as `test/<scene>/rgb_NNNN.png` with the raw, unfilled `depth_NNNN.png`."""
-    cure = "run `noiseknob download nyu`, or set dataset.root to the unpacked nyu_labeled_extracted.tar"
+    hint = "run `noiseknob download nyu`, or set dataset.root to the unpacked nyu_labeled_extracted.tar"
     split = first_existing(root, ["test", "nyu_labeled_extracted/test"]) or root
     listing = Listing(split)
     frames = listing.photos() if split.is_dir() else {}
     photos = {name: path for name, path in frames.items() if path.name.startswith("rgb_")}
     if not photos:
-        raise UserError(f"{root / 'test'} is missing, or has no <scene>/rgb_NNNN.png; {cure}")
+        raise UserError(f"{root / 'test'} is missing, or has no <scene>/rgb_NNNN.png; {hint}")
     depths = {name: listing.find("depth_".join(name.rsplit("rgb_", 1))) for name in photos}
-    result = DepthSet(photos, NyuLabels(depths, scale, (1e-3, 10.0)), cure, "ignore")
+    result = DepthSet(photos, NyuLabels(depths, scale, (1e-3, 10.0)), hint, "ignore")
     result.has_scenes = True
     return result
 

@@ -18,7 +18,7 @@ from noiseknob.errors import UserError, one_line
 
 
 @dataclass(frozen=True)
-class Source:
+class Download:
     url: str
     file: str
     sha256: str | None = None
@@ -27,13 +27,13 @@ class Source:
 
 
 COCO = (
-    Source(
+    Download(
         "http://images.cocodataset.org/zips/val2017.zip",
         "val2017.zip",
         "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05",
         ("val2017",),
     ),
-    Source(
+    Download(
         "http://images.cocodataset.org/annotations/panoptic_annotations_trainval2017.zip",
         "panoptic_annotations_trainval2017.zip",
         "c05f76d2129b6b561eb70efe16e7006df62f73fb92889132d373b9d90e31a370",
@@ -41,29 +41,29 @@ COCO = (
         inner="annotations/panoptic_val2017.zip",
     ),
 )
-ADE20K_IMAGES = Source(
+ADE20K_IMAGES = Download(
     "http://data.csail.mit.edu/places/ADEchallenge/ADEChallengeData2016.zip",
     "ADEChallengeData2016.zip",
     "7ff1be44964418441f542a7cc1e1a650e7dc0fc275f5d23252bc9bbdbc977b29",
     ("ADEChallengeData2016/images/validation", "ADEChallengeData2016/annotations/validation"),
 )
-ADE20K_INSTANCES = Source(
+ADE20K_INSTANCES = Download(
     "http://sceneparsing.csail.mit.edu/data/ChallengeData2017/annotations_instance.tar",
     "annotations_instance.tar",
     "5eb0db23c64779bc646ca535a3d495db0a75700b9467f8a79eecaf728b266acd",
     ("annotations_instance/validation",),
 )
-LDMSEG = Source("https://drive.google.com/uc?id=1EKuOm_DnSGa0Ff-EkIl6Q1wknZxm4ygB", "ldmseg.pt")
-DRAWBENCH = Source(
+LDMSEG = Download("https://drive.google.com/uc?id=1EKuOm_DnSGa0Ff-EkIl6Q1wknZxm4ygB", "ldmseg.pt")
+DRAWBENCH = Download(
     "https://huggingface.co/datasets/sayakpaul/drawbench/resolve/main/DrawBench%20Prompts%20-%20Sheet1.csv",
     "drawbench.csv",
 )
-NYU = Source(
+NYU = Download(
     "https://share.phys.ethz.ch/~pf/bingkedata/marigold/evaluation_dataset/nyuv2/nyu_labeled_extracted.tar",
     "nyu_labeled_extracted.tar",
     members=("test",),
 )
-CIFAR10 = Source(
+CIFAR10 = Download(
     "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
     "cifar-10-binary.tar.gz",
     "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
@@ -73,7 +73,7 @@ _CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "fro
 _CIFAR10_RECORD = np.dtype([("label", np.uint8), ("planes", np.uint8, (3, 32, 32))])
 
 
-def fetch(source: Source, folder: Path, verify: Callable[[Path], object] | None = None) -> None:
+def fetch(source: Download, folder: Path, verify: Callable[[Path], object] | None = None) -> None:
     """Puts the file, or the archive's members, in `folder`. What is there already stays, unless `verify` fails."""
     import pooch
 

@@ -58,12 +58,16 @@ def turn_of(path: Path) -> Turn | None:
 def read_photo(path: Path, upright: bool = False) -> Picture:
     """8-bit RGB. `upright` follows the EXIF tag."""
     with opened(path) as stored:
-        image = ImageOps.exif_transpose(stored) if upright else stored
-        if image.mode == "F":
-            raise UserError(f"{path} holds floating-point pixels of unknown range; save it with 8 or 16 bits")
-        if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return np.asarray(image.convert("RGBA" if "transparency" in image.info else image.mode).convert("RGB"))
+        return rgb_pixels(ImageOps.exif_transpose(stored) if upright else stored, str(path))
+
+
+def rgb_pixels(image: Image.Image, name: str) -> Picture:
+    """Return an image of any mode as 8-bit RGB. `name` stands for it in error messages."""
+    if image.mode == "F":
+        raise UserError(f"{name} holds floating-point pixels of unknown range; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return np.asarray(image.convert("RGBA" if "transparency" in image.info else image.mode).convert("RGB"))
 
 
 def colour_ids(image: Image.Image) -> IdMap:

@@ -12,7 +12,7 @@ from noiseknob.datasets.listing import spread
 from noiseknob.errors import UserError
 from noiseknob.files import digest, digest_path
 
-READER_VERSION = 1  # Part of every key. Raise it when the same files come to be read differently.
+_KEY_FORMAT = 1  # Part of every released key.
 Exif = Literal["auto", "apply", "ignore"]
 _HEADERS_AT_START = 2000  # The other photos' EXIF tags are read as their turn comes.
 
@@ -37,9 +37,9 @@ class PhotoSet:
     kind = "panoptic"  # Of its labels.
 
     def __init__(
-        self, photos: Mapping[str, Path], labels: Labels | None, cure: str = "restore it", exif: Exif = "auto"
+        self, photos: Mapping[str, Path], labels: Labels | None, hint: str = "restore it", exif: Exif = "auto"
     ) -> None:
-        self.photos, self.labels, self.cure, self.exif = photos, labels, cure, exif
+        self.photos, self.labels, self.hint, self.exif = photos, labels, hint, exif
         self.provides = frozenset({"image", self.kind} if labels else {"image"})
         self.image_ids: Mapping[str, Any] = {}
         self.notes: list[str] = []
@@ -47,11 +47,14 @@ class PhotoSet:
     def ids(self) -> list[str]:
         return list(self.photos)
 
+    def fingerprint(self) -> None:
+        """Return nothing, because `input_key` and `truth_key` cover all arguments."""
+
     def check(self, ids: Sequence[str]) -> None:
         for id_ in ids:
             for path in (self.photos[id_], *(self.labels.files(id_) if self.labels else ())):
                 if not path.is_file():
-                    raise UserError(f"{path} is missing; {self.cure}")
+                    raise UserError(f"{path} is missing; {self.hint}")
         if self.labels and self.exif == "auto":
             for id_, _ in self._turned(spread(sorted(self.photos), _HEADERS_AT_START)):
                 self._upright(id_)
@@ -96,7 +99,7 @@ class PhotoSet:
         return read_photo(self.photos[id_], self._upright(id_))
 
     def input_key(self, id_: str) -> str:
-        return digest([READER_VERSION, digest_path(self.photos[id_]), self._upright(id_)])
+        return digest([_KEY_FORMAT, digest_path(self.photos[id_]), self._upright(id_)])
 
     def truth(self, id_: str) -> Any:
         assert self.labels
@@ -105,16 +108,16 @@ class PhotoSet:
         with opened(photo) as image:
             size, labelled = turn.upright if turn and upright else image.size, _size(truth)
         if size != labelled:
-            source, cure = next(iter(self.labels.files(id_)), "the annotation"), "save both at one size"
+            source, hint = next(iter(self.labels.files(id_)), "the annotation"), "save both at one size"
             if turn and labelled in turn:
                 other = "ignore" if upright else "apply"
-                cure = f"it fits under dataset.exif={other}: set that, or draw all labels on one view of the EXIF tag"
+                hint = f"it fits under dataset.exif={other}: set that, or draw all labels on one view of the EXIF tag"
             raise UserError(
-                f"{source} is {labelled[0]}×{labelled[1]} but its photo {photo} is {size[0]}×{size[1]}; {cure}"
+                f"{source} is {labelled[0]}×{labelled[1]} but its photo {photo} is {size[0]}×{size[1]}; {hint}"
             )
         return truth
 
     def truth_key(self, id_: str) -> str:
         assert self.labels
         files = [digest_path(path) for path in self.labels.files(id_)]
-        return digest([READER_VERSION, type(self.labels).__name__, files, self.labels.record(id_)])
+        return digest([_KEY_FORMAT, type(self.labels).__name__, files, self.labels.record(id_)])

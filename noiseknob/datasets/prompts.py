@@ -5,8 +5,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from noiseknob.datasets.prompt_files import prompt_entries
-from noiseknob.datasets.prompt_tables import MAX_PROMPT_LENGTH
+from noiseknob.datasets.prompt_files import MAX_PROMPT_LENGTH, prompt_entries
 from noiseknob.datasets.selection import MAX_ITEMS
 from noiseknob.errors import UserError
 

@@ -4,16 +4,18 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import numpy as np
+from PIL import Image
 
 from noiseknob.datasets.base import Picture
 from noiseknob.datasets.haze import add_haze
+from noiseknob.datasets.images import rgb_pixels
 from noiseknob.errors import UserError
-from noiseknob.files import digest
-from noiseknob.plugins.members import Members, is_name, is_own, several
+from noiseknob.files import Unhashable, digest
+from noiseknob.plugins.members import Members, is_name, list_of
 
 MAX_ITEMS = 1_000_000
 
@@ -36,38 +38,55 @@ class Selection:
             raise ValueError(f"dataset.haze must be a finite number, 0 or more, not {self.haze}")
 
 
+SELECTION_KEYS = tuple(field.name for field in fields(Selection))
+
+
 class Dataset:
-    """The members of a data set's class, checked, with their defaults filled in. See docs/extending.md."""
+    """The checked members of a data set, with their defaults filled in. See docs/extending.md."""
 
     def __init__(self, instance: Any) -> None:
-        members = Members("data set", instance)
-        self.instance = instance
-        self.provides: Set[str] = set(
-            members.value("provides", several(is_name), 'a set such as {"image", "panoptic"}')
-        )
-        self.provides = self.provides or {"nothing"}
+        self.instance, members = instance, Members("data set", instance)
+        provides = members.value("provides", list_of(is_name), 'a set such as {"image", "panoptic"}')
+        self.provides: Set[str] = set(provides) or {"nothing"}
         self.ids: Callable[[], Iterable[str]] = members.method("ids")
-        self.first_ids: Callable[[int], list[str]] | None = None
-        if is_own(self.ids.__module__):  # A subclass with ids of its own must not inherit the shortcut.
-            self.first_ids = members.built_in("first_ids", None)
-        self.input: Callable[[str], Any] = members.method("input", "id")
+        self.first_ids: Callable[[int], list[str]] | None = members.shortcut("first_ids", "limit", of="ids")
+        self.read_input: Callable[[str], Any] = members.method("input", "id")
         self.truth: Callable[[str], Any] = members.method("truth", "id", default=lambda id_: None)
+        self.input_key: Callable[[str], Any] | None = members.method("input_key", "id", default=None)
+        self.truth_key: Callable[[str], Any] | None = members.method("truth_key", "id", default=None)
+        self.fingerprint: Callable[[], Any] | None = members.hook("fingerprint")
         self.check: Callable[[Sequence[str]], None] | None = members.method("check", "ids", default=None)
         self.describe: Callable[[str], dict[str, Any]] = members.method("describe", "id", default=lambda id_: {})
-        self.shortcuts = {what: members.method(f"{what}_key", "id", default=None) for what in ("input", "truth")}
-        self.depth_range: Sequence[float] = members.built_in("depth_range", (0.0, math.inf))
         self._members = members
 
     @property
     def notes(self) -> Sequence[str]:
-        """Read last, since `check` may add some."""
-        return self._members.value("notes", several(is_name), "a list of lines", ())
+        """The lines to print under the table. `check` may add to them."""
+        return self._members.value("notes", list_of(is_name), "a list of lines", ())
 
-    def key(self, what: Literal["input", "truth"], id_: str) -> str:
-        """A hash of the content, from the data set's own shortcut if it has one."""
-        if shortcut := self.shortcuts[what]:
-            return str(shortcut(id_))
-        return digest(self.input(id_) if what == "input" else self.truth(id_))
+    def input(self, id_: str, haze: float = 0.0) -> Picture | str | None:
+        """Return an item's input as the model gets it: an array, a prompt, or None."""
+        value = self.read_input(id_)
+        if value is None or isinstance(value, str):
+            return value
+        pixels = rgb_pixels(value, f"the input of {id_}") if isinstance(value, Image.Image) else np.asarray(value)
+        if pixels.dtype.hasobject:
+            raise UserError(
+                f"the data set's input() returned a {type(value).__name__} for {id_}, whose content cannot be hashed; "
+                "return an array, a PIL image or a prompt"
+            )
+        return add_haze(pixels, haze)
+
+    def input_hash(self, id_: str) -> str:
+        return str(self.input_key(id_)) if self.input_key else digest(self.input(id_))
+
+    def truth_hash(self, id_: str) -> str:
+        if self.truth_key:
+            return str(self.truth_key(id_))
+        try:
+            return digest(self.truth(id_))
+        except Unhashable as error:
+            raise UserError(f"the data set's truth() for {id_}: {error}, or give it a truth_key()") from None
 
 
 class Items:
@@ -91,10 +110,3 @@ class Items:
 
     def describe(self, id_: str) -> dict[str, Any]:
         return {"id": id_, **self.dataset.describe(id_)}
-
-    def input(self, id_: str, haze: float = 0.0) -> Picture | str | None:
-        value = self.dataset.input(id_)
-        return value if value is None or isinstance(value, str) else add_haze(np.asarray(value), haze)
-
-    def truth(self, id_: str) -> Any:
-        return self.dataset.truth(id_)

@@ -23,8 +23,8 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
     group, dot, name = key.rpartition(".")
     known = [option for option in known if option != TARGET]
     close = difflib.get_close_matches(name, known, n=1)
-    cure = f"did you mean {group}{dot}{close[0]}?" if close else f"the keys here are: {', '.join(known) or 'none'}"
-    return UserError(f"unknown key {key}; {cure}")
+    hint = f"did you mean {group}{dot}{close[0]}?" if close else f"the keys here are: {', '.join(known) or 'none'}"
+    return UserError(f"unknown key {key}; {hint}")
 
 
 def target_of(group: str, spec: Spec) -> Callable[..., Any]:
@@ -42,15 +42,13 @@ def target_of(group: str, spec: Spec) -> Callable[..., Any]:
     return target
 
 
-def code_named(config: Spec) -> Iterator[str]:
-    """The dotted names in a point's config: of its classes, also among their arguments, and of its schedule."""
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from code_named(value)
-            if key == "schedule" and "." in str(value.get("name")):
-                yield str(value["name"])
-        elif key == TARGET:
-            yield str(value)
+def targets_in(value: Any) -> Iterator[str]:
+    """Yield every `_target_` in a config, the outermost first."""
+    if isinstance(value, Mapping) and TARGET in value:
+        yield str(value[TARGET])
+    if isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from targets_in(item)
 
 
 @cache

@@ -1,59 +1,129 @@
-"""Finds the source files that results depend on: noiseknob's own, and those that a user's class imports."""
+"""Hashes source code, without comments and docstrings, and finds the files that a class depends on.
+
+A user's files count in cache keys by their hashes. A file of noiseknob counts only if it differs from the release,
+or if a release has changed its results. `source_versions.json` records both; see docs/code.md.
+"""
 
 import ast
 import importlib.util
-import os
+import json
 import site
 import sys
 import sysconfig
 import time
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from noiseknob.files import digest, digest_path
-from noiseknob.plugins.members import is_own
-from noiseknob.watch import Watch
+import noiseknob
+from noiseknob.files import Watch, changed_error, digest, digest_path
+from noiseknob.plugins.members import is_builtin
 
 PACKAGE = Path(__file__).parents[1]
-_VIEWS = ("api.py", "cli", "config", "reports", "sweeps")  # No stored result depends on these.
-_LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-_STARTED = time.time()
-_imported: dict[str, tuple[Path, str]] = {}  # Users' modules, and their content when they were read.
+VERSIONS = Path(__file__).with_name("source_versions.json")
+FIRST_VERSION = "0.1.0"
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+# These modules and packages check, move and show results, but compute none. Every other one counts.
+_COMPUTE_NOTHING = (
+    *("__main__", "api", "errors", "files", "processes"),
+    *("analysis", "cli", "config", "plugins", "reports", "sweeps", "tune"),
+    *("datasets.downloads", "models.base", "stats.metrics", "tasks.evaluator", "tasks.drawing", "tasks.depth.drawing"),
+    *("tasks.segmentation.drawing", "tasks.segmentation.export", "tasks.segmentation.pq_files"),
+    *("store.cache", "store.earlier", "store.keys", "store.usage"),
+    *(
+        "run.controls",
+        "run.export",
+        "run.gallery",
+        "run.keys",
+        "run.launcher",
+        "run.past",
+        "run.placement",
+        "run.planning",
+    ),
+    *("run.point", "run.pool", "run.prediction", "run.requests", "run.runner", "run.session", "run.slurm"),
+)
 
 
-@cache
-def own_source() -> tuple[str, Watch]:
-    """The hash of the code that makes results, as this process found it."""
-    files = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("[!.]*.py")}
-    with Watch() as watch:
-        return digest({name: digest_path(p) for name, p in files.items() if not name.startswith(_VIEWS)}), watch
+class ParsedSource(NamedTuple):
+    code: str  # The hash of the syntax tree, without docstrings.
+    imports: tuple[str, ...]  # Every name that may be an imported module, with the packages above it.
 
 
-@cache
-def scoring_source(module: str) -> str:
-    """The hash of the part of that code which one of noiseknob's evaluators scores with."""
-    files = imported_files([module]) if is_own(module) else {}
-    return digest([digest_path(path) for name, path in files.items() if name == module or ".tasks." in name])
+@lru_cache(maxsize=512)
+def parse_source(module: str, content: bytes, is_package: bool = False) -> ParsedSource:
+    """Return the code hash and the imports of a module's source. Imports inside functions count."""
+    try:
+        tree = ast.parse(content)
+    except (SyntaxError, ValueError):  # A compiled module, or a broken one, whose import will report the error.
+        return ParsedSource(digest(content), ())
+    package = module.split(".") if is_package else module.split(".")[:-1]
+    reads_docstrings = b"__doc__" in content or b"getdoc" in content
+    names = [module]
+
+    def plain(node: Any) -> Any:
+        """Return the tree as lists. Empty fields are left out, since they differ between versions of Python."""
+        if isinstance(node, list):
+            return [plain(child) for child in node if reads_docstrings or not _is_docstring(child)]
+        if not isinstance(node, ast.AST):
+            return ascii(node)
+        if isinstance(node, ast.Import | ast.ImportFrom | ast.Call):
+            names.extend(_imported_by(node, package))
+        fields = ((name, getattr(node, name, None)) for name in node._fields)
+        return [type(node).__name__, *([name, plain(value)] for name, value in fields if value not in (None, []))]
+
+    code = digest(plain(tree.body))
+    with_packages = (name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1))
+    return ParsedSource(code, tuple(dict.fromkeys(with_packages)))
 
 
-def imported_files(modules: Iterable[str]) -> dict[str, Path]:
-    """These modules and all that they import, also inside functions, but for other installed libraries."""
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _imported_by(node: ast.AST, package: list[str]) -> list[str]:
+    match node:
+        case ast.Import():
+            return [alias.name for alias in node.names]
+        case ast.ImportFrom():
+            above = package[: len(package) - node.level + 1] if node.level else []
+            return [".".join(filter(None, [*above, node.module, alias.name])) for alias in node.names]
+        case ast.Call(args=[ast.Constant(value=str(name)), *_]) if "import" in ast.unparse(node.func):
+            return [name]
+    return []
+
+
+def parse_file(module: str, path: Path) -> ParsedSource:
+    return parse_source(module, path.read_bytes(), path.name == "__init__.py")
+
+
+def user_files(modules: Iterable[str]) -> tuple[dict[str, Path], set[str]]:
+    """Return the files of these modules and of all that they import, and the noiseknob modules among the imports.
+
+    Installed libraries are not followed, unless one of `modules` is part of them.
+    """
     waiting = [(name, Path()) for name in modules]
     packages = {name.partition(".")[0] for name, _ in waiting}
     found: dict[str, Path] = {}
+    builtin = set()
     while waiting:
         name, beside = waiting.pop()
-        path = None if name in found or name == "noiseknob" else _file_of(name, beside)
-        wanted = is_own(name) == ("noiseknob" in packages)
-        if path and wanted and (name.partition(".")[0] in packages or not str(path).startswith(_LIBRARIES)):
+        if is_builtin(name):
+            builtin.add(name)
+            continue
+        path = None if name in found else _file_of(name, beside)
+        if path and path.is_file() and (name.partition(".")[0] in packages or not is_library(path)):
             found[name] = path
-            waiting += [(imported, path.parent) for imported in _imports(name, path)]
-    return dict(sorted(found.items()))
+            waiting += [(imported, path.parent) for imported in parse_file(name, path).imports]
+    return dict(sorted(found.items())), builtin
+
+
+def is_library(path: Path | str) -> bool:
+    return str(path).startswith(LIBRARY_FOLDERS)
 
 
 def _file_of(name: str, beside: Path) -> Path | None:
-    """Without importing anything. `beside` serves code that extends `sys.path` with its own folder as it runs."""
+    """Find a module's file without importing it. `beside` serves code that adds its own folder to `sys.path`."""
     if file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"):
         return Path(file)
     top, *rest = name.split(".")
@@ -68,50 +138,53 @@ def _file_of(name: str, beside: Path) -> Path | None:
     return next((path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py")) if path.is_file()), None)
 
 
-def _imports(module: str, path: Path) -> Iterator[str]:
-    """Every name that may be a module, with the packages above it."""
-    try:
-        tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, OSError):  # Compiled, or broken: importing it will say so.
-        return
-    package = module.split(".") if path.name == "__init__.py" else module.split(".")[:-1]
-    names = [module]
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import():
-                names += [alias.name for alias in node.names]
-            case ast.ImportFrom():
-                above = package[: len(package) - node.level + 1] if node.level else []
-                names += [".".join(filter(None, [*above, node.module, alias.name])) for alias in node.names]
-            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if "import" in ast.unparse(node.func):
-                names.append(name)
-    for parts in (name.split(".") for name in names):
-        yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+def computes_results(module: str) -> bool:
+    """Return whether an edit to this noiseknob module can change a stored result."""
+    name = module.removeprefix("noiseknob.")
+    return not any(name == skipped or name.startswith(f"{skipped}.") for skipped in _COMPUTE_NOTHING)
 
 
-def note_imported(files: dict[str, Path]) -> None:
-    for name, path in files.items():
-        _imported.setdefault(name, (path, digest_path(path)))
+class BuiltinCode(NamedTuple):
+    """How some of noiseknob's own modules differ from the first release."""
+
+    changes: dict[str, str]  # By module: the hash of edited code, or the release that last changed its results.
+    watch: Watch
+
+    def key(self, *, without: str = "") -> list[str]:
+        """Return the changes as part of a cache key. It is empty if there are none."""
+        return sorted({change for module, change in self.changes.items() if module != without})
 
 
-def forget_if_edited(module: str) -> None:
-    """In a long-lived process, an edited module is imported anew: its old code must not run under its new hash."""
-    if is_own(module) or module == "__main__" or module not in sys.modules:
-        return
-    files = imported_files([module])
-    if any(_edited(name, path) for name, path in files.items() if name in sys.modules):
-        for name, path in files.items():
-            parent, _, child = name.rpartition(".")
-            getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)  # A folder without __init__.py keeps it.
-            sys.modules.pop(name, None)
-            _imported.pop(name, None)
-            if os.access(compiled := importlib.util.cache_from_source(str(path)), os.W_OK):
-                Path(compiled).unlink(missing_ok=True)  # Python misses an edit within one second, at the same size.
+def builtin_code(*modules: str, with_imports: bool = True) -> BuiltinCode:
+    """Return the changes to these noiseknob modules, and by default to those that they import."""
+    waiting, found = list(modules), {}
+    while waiting:
+        name = waiting.pop()
+        if name not in found and is_builtin(name) and computes_results(name) and (source := _builtin_source(name)):
+            found[name] = source
+            waiting += source[0].imports if with_imports else ()
+    changes = {}
+    for name, (parsed, _) in found.items():
+        released_code, version = _versions().get(name, (None, None))
+        change = version if parsed.code == released_code else parsed.code
+        if change != FIRST_VERSION:
+            changes[name] = change
+    return BuiltinCode(changes, Watch(watch for _, watch in found.values()))
 
 
-def _edited(name: str, path: Path) -> bool:
-    if not path.is_file():
-        return True
-    if name in _imported:
-        return _imported[name] != (path, digest_path(path))
-    return path.stat().st_ctime > _STARTED  # The user imported it, at some time since.
+@cache
+def _versions() -> dict[str, Any]:
+    return json.loads(VERSIONS.read_bytes())
+
+
+@cache
+def _builtin_source(module: str) -> tuple[ParsedSource, Watch] | None:
+    """Read one of noiseknob's modules, once in a process. Return None if the name is a package or an attribute."""
+    path = PACKAGE.parent / f"{module.replace('.', '/')}.py"
+    if not path.is_file() or path.name not in {file.name for file in path.parent.iterdir()}:  # Case may be folded.
+        return None
+    if module in sys.modules and noiseknob.IMPORTED_AT < path.stat().st_ctime <= time.time():
+        raise changed_error(path)
+    with Watch() as watch:
+        digest_path(path)
+    return parse_file(module, path), watch

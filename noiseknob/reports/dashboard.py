@@ -8,7 +8,7 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
 from noiseknob.errors import UserError
-from noiseknob.reports.wandb_runs import axis_name
+from noiseknob.reports.wandb import axis_name
 
 SECTIONS = {
     "panoptic": ("pq", "precision", "recall"),

@@ -1,5 +1,7 @@
-"""The paper's picture figures, made from a comparison: a noised label map, masks under haze, and a prompt grid."""
+"""Draws charts and image grids with matplotlib, for PDF and PNG files."""
 
+import io
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +9,99 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
+from noiseknob.analysis.rows import grouped
+from noiseknob.reports.charts import Chart, Trace
 from noiseknob.reports.examples import Examples
-from noiseknob.reports.paper import STYLE
-from noiseknob.reports.rows import grouped
-from noiseknob.schedules.knobs import Schedule, power
+from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES
+
+STYLE: Any = {
+    "text.parse_math": False,  # Users' text stays text.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titley": 1.01,
+    "axes.formatter.useoffset": False,
+    "grid.color": "0.92",
+    "legend.fontsize": 7.5,
+    "legend.handlelength": 3,
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "pdf.fonttype": 42,
+}
+_MARKERS = {"circle": "o", "square": "s", "diamond": "D", "none": ""}
+_MAX_LEGEND = 24
+
+
+def rendered(figure: Figure, form: str) -> bytes:
+    """The same figure gives the same bytes."""
+    file = io.BytesIO()
+    with matplotlib.rc_context(STYLE):
+        figure.savefig(file, format=form, metadata={"CreationDate": None} if form == "pdf" else None)
+    return file.getvalue()
+
+
+def _reach(trace: Trace) -> Any:
+    """How far each interval reaches down and up."""
+    return np.abs(np.array([trace.low, trace.high]) - trace.y) if trace.low else None
+
+
+def _curve(axes: Any, trace: Trace, banded: bool) -> Any:
+    style = {"color": trace.colour, "linestyle": trace.line, "marker": _MARKERS[trace.marker]}
+    (line,) = axes.plot(trace.x, trace.y, markerfacecolor="none" if trace.marker == "diamond" else None, **style)
+    if trace.low and banded and len(trace.x) > 1:
+        axes.fill_between(trace.x, trace.low, trace.high, color=trace.colour, alpha=0.15, linewidth=0)
+    elif trace.low:
+        axes.errorbar(trace.x, trace.y, _reach(trace), fmt="none", color=trace.colour, capsize=2)
+    for label, x, y in zip(trace.labels, trace.x, trace.y, strict=False):
+        if label:
+            axes.annotate(label, (x, y), (4, 3), textcoords="offset points", size=7, color=trace.colour)
+    return line
+
+
+def _marks(axes: Any, chart: Chart) -> list[Any]:
+    """Draws the traces, and gives what stands for each in the legend."""
+    if chart.kind == "ranking":
+        axes.invert_yaxis()
+        return [axes.barh(t.x, t.y, 0.6, xerr=_reach(t), color=t.colour, capsize=2) for t in chart.traces]
+    if chart.kind == "bars":
+        places, width = np.arange(len(chart.traces[0].x)), 0.8 / len(chart.traces)
+        axes.set_xticks(places, [name.replace(" ", "\n") for name in chart.traces[0].x], size=8)
+        return [
+            axes.bar(places + (n + 0.5) * width - 0.4, t.y, width, color=t.colour) for n, t in enumerate(chart.traces)
+        ]
+    axes.margins(0.07)
+    return [_curve(axes, trace, chart.kind == "curves") for trace in chart.traces]
+
+
+def figure_of(chart: Chart) -> Figure:
+    """Sizes are in inches. The legend goes under the axes, where it hides nothing."""
+    names = [textwrap.shorten(t.name, 70, placeholder="…") for t in chart.traces if t.in_legend][:_MAX_LEGEND]
+    width, left = 6.5 if chart.wide else 4.4, 2.2 if chart.kind == "ranking" else 0.7
+    columns = max(1, int(width * 15 / (max(map(len, names), default=0) + 10)))
+    legend = 0.17 * math.ceil(len(names) / columns) + 0.1 if len(names) > 1 else 0
+    height = 3.3 + legend
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((width, height))
+        axes = figure.add_axes((left / width, (legend + 0.5) / height, 1 - (left + 0.15) / width, 2.7 / height))
+        titles = (chart.y_title, chart.x_title) if chart.kind == "ranking" else (chart.x_title, chart.y_title)
+        axes.set(xlabel=titles[0], ylabel=titles[1], xscale="log" if chart.log_x else "linear")
+        if chart.x_ticks:
+            axes.set_xticks(chart.x_ticks, [f"{tick:g}" for tick in chart.x_ticks])
+            axes.minorticks_off()
+        elif chart.kind == "curves":
+            axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        marks = [mark for mark, trace in zip(_marks(axes, chart), chart.traces, strict=True) if trace.in_legend]
+        if chart.y_range:
+            axes.set_ylim(chart.y_range)
+        if legend:
+            figure.legend(marks[:_MAX_LEGEND], names, loc="lower center", ncols=columns)
+    return figure
+
 
 _CELL, _HEAD, _SIDE = 1.3, 0.5, 1.6  # Inches.
 _MAX_ROWS, _MAX_COLUMNS = 8, 12
@@ -58,7 +147,7 @@ def noised_labels(photos: Examples) -> Figure | None:
         lam = max((row.point.setting("schedule.lam") for row in rows), key=lambda lam: abs(lam - 1))
         lams, steps = (1.0, 1.3 if lam == 1 else lam), [0, 100, 250, 500, 750, 999]
         levels = Schedule(rows[0].point.setting("schedule.name")).table()[steps]
-        tables = [power(levels, lam) for lam in lams]
+        tables = [levels**lam for lam in lams]
         cells = [[((a**0.5 * clean + (1 - a) ** 0.5 * noise + 1) / 2).clip(0, 1) for a in table] for table in tables]
         return grid(cells, [f"lam={lam}" for lam in lams], [f"t={t}" for t in steps])
     return None
@@ -69,7 +158,7 @@ def masks_by_haze(photos: Examples) -> Figure | None:
     for item in photos.items[:1]:
         columns = grouped(photos.rows, lambda row: row.point.setting("dataset.haze"))[:_MAX_COLUMNS]
         lines = grouped(photos.rows, lambda row: row.without("dataset.haze", "dataset"))[:_MAX_ROWS]
-        cells: list[list[Any]] = [[photos.seen_by(column[0], item) for column in columns]]
+        cells: list[list[Any]] = [[photos.input_image(column[0], item) for column in columns]]
         for line in lines:
             drawn = {row: picture for row in line for picture in photos.pictures(row, [item]).values()}
             cells.append([next((drawn[row] for row in column if row in drawn), "") for column in columns])

@@ -1,4 +1,4 @@
-"""`report.html`: one file that opens offline, and runs no script but its own."""
+"""Writes `report.html`, a single file that opens offline, and the figures and tables that go with it."""
 
 import base64
 import hashlib
@@ -11,17 +11,18 @@ from typing import Any
 
 import jinja2
 
+from noiseknob.analysis.comparison import Comparison
+from noiseknob.analysis.findings import findings, unfinished
 from noiseknob.reports.charts import Chart
-from noiseknob.reports.compare import Comparison
 from noiseknob.reports.examples import Examples
-from noiseknob.reports.findings import findings, unfinished
-from noiseknob.reports.table import MARKS, Table
-from noiseknob.reports.tables import csv_text
+from noiseknob.reports.plots import plots
+from noiseknob.reports.tables import MARKS, TextTable, csv_text, latex, markdown
 from noiseknob.reports.viewer import address, viewer
 from noiseknob.schedules.knobs import KNOBS, Schedule
+from noiseknob.sweeps.folder import Views
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_RESTING = {key: str(value) for key, value in vars(Schedule()).items() if key != "lam"}
+_RESTING = {key: str(value) for key, value in Schedule().settings().items() if key != "lam"}
 _TABLE_FORMS = {"tex": "LaTeX", "md": "Markdown", "csv": "CSV"}
 
 
@@ -42,7 +43,7 @@ def _download(name: str, content: str) -> dict[str, str]:
     return {"form": form, "name": name, "address": address("text/plain;charset=utf-8", content.encode())}
 
 
-def _naming_keys(table: Table) -> list[str]:
+def _naming_keys(table: TextTable) -> list[str]:
     """The first key column, and each later one that tells more rows apart."""
 
     def distinct(keys: Sequence[str]) -> int:
@@ -66,7 +67,7 @@ def _row_name(row: Mapping[str, str], keys: Sequence[str]) -> str:
     return " ".join(f"{key.rpartition('.')[2]}={row.get(key)}" for key in moved)
 
 
-def _table(table: Table, number: int) -> dict[str, Any]:
+def _table(table: TextTable, number: int) -> dict[str, Any]:
     naming = _naming_keys(table)
     return {
         "caption": table.caption,
@@ -104,7 +105,7 @@ def _hash(script: str) -> str:
 
 def page(
     comparison: Comparison,
-    tables: Sequence[Table],
+    tables: Sequence[TextTable],
     paper_tables: Mapping[str, str],
     charts: Sequence[Chart],
     files: Mapping[str, bytes],
@@ -133,3 +134,37 @@ def page(
         scripts=scripts,
         hashes=" ".join(map(_hash, scripts)),
     )
+
+
+def _files(charts: Sequence[Chart], photos: Examples, pictures: Examples, for_paper: bool) -> dict[str, bytes]:
+    from noiseknob.reports import figures  # matplotlib takes longer to import than the page to make.
+    from noiseknob.reports.figures import figure_of, rendered
+
+    grid = figures.prompt_grid(pictures)
+    files = {"grid.png": rendered(grid, "png")} if grid else {}
+    if for_paper:
+        drawn = {chart.name: figure_of(chart) for chart in charts} | {
+            "noised_labels": figures.noised_labels(photos),
+            "masks_by_haze": figures.masks_by_haze(photos),
+            "prompt_grid": grid,
+        }
+        files |= {f"figures/{name}.pdf": rendered(figure, "pdf") for name, figure in drawn.items() if figure}
+    return files
+
+
+def draw(
+    comparison: Comparison,
+    shown: Sequence[TextTable],
+    views: Views,
+    for_paper: bool,
+    columns: Sequence[str] | None = None,
+) -> None:
+    """`columns` are those of the table for a paper."""
+    paper_tables = {"table.tex": latex(comparison, columns), "table.md": markdown(comparison, columns)}
+    for name, text in paper_tables.items() if for_paper else ():
+        views.write(name, text)
+    charts, photos, pictures = plots(comparison), Examples(comparison, True), Examples(comparison, False)
+    files = _files(charts, photos, pictures, for_paper) if for_paper or pictures.items else {}
+    for name, content in files.items():
+        views.write(name, content)
+    views.write("report.html", page(comparison, shown, paper_tables, charts, files, photos, pictures))

@@ -1,4 +1,4 @@
-"""The plots of a comparison, each described once."""
+"""Builds the charts of a comparison as plain data."""
 
 import math
 import re
@@ -6,18 +6,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from noiseknob.analysis.comparison import Comparison
+from noiseknob.analysis.rows import Row, describe, grouped
+from noiseknob.analysis.series import LAM, PASSES, Series, plot_of, series_of
+from noiseknob.analysis.verdicts import ranking, short_name
 from noiseknob.reports.charts import GREY, Chart, Line, Trace, colour
-from noiseknob.reports.compare import Comparison
-from noiseknob.reports.rivals import ranking
-from noiseknob.reports.rows import Row, describe, grouped
-from noiseknob.reports.schedule_plots import schedule_charts
-from noiseknob.reports.series import LAM, PASSES, Series, plot_of, series_of
-from noiseknob.reports.verdicts import short_name
+from noiseknob.schedules.knobs import Schedule
+from noiseknob.schedules.tables import TABLES, TRAIN_STEPS, Table
 from noiseknob.stats.bootstrap import NO_INTERVAL, Interval
 from noiseknob.stats.metrics import Metric
-from noiseknob.tasks.segmentation.panoptic import KINDS, SIZES
 
-_FACTORS = ("sq", "rq")  # Of PQ, whose own curve says as much.
 _MAX_TICKS = 10
 _ITSELF = Interval(0, 0, 0, 0)
 
@@ -162,36 +160,31 @@ def _rankings(comparison: Comparison) -> Iterator[Chart]:
         yield Chart(name, caption, "", f"change in {metric.name}", traces, "ranking", wide=True)
 
 
-def _errors(series: Series, suffix: str, where: str) -> Iterator[Chart]:
-    """The reference, the ends of a curve and its best point show the trend; more bars would not be read."""
+def _bar_charts(series: Series, suffix: str) -> Iterator[Chart]:
+    """Yield the task's bar charts, for the reference, the two ends of the curve and its best point."""
     ends = [series.reference, series.rows[0], *(row for row in series.rows if row.best), series.rows[-1]]
     rows = list(dict.fromkeys([*(row for row in series.rows if row in ends), series.reference]))
-    for by, parts in (("size", list(SIZES)), ("kind", list(KINDS.values()))):
-        if not any(row.total(f"{count}_{part}") for row in rows for part in parts for count in ("tp", "fn")):
+    for chart in series.reference.point.task.bar_charts:
+        sums = {row: np.array([row.sums(bar) for bar in chart.bars]) for row in rows}
+        if not any(own[:, 1].any() for own in sums.values()):
             continue
-        bars = [
-            (part, count, f"{part} {word}") for part in parts for count, word in (("fn", "missed"), ("fp", "false"))
-        ]
         traces = []
         for number, row in enumerate(rows):
-            wrong = np.array([row.total(f"{count}_{part}") for part, count, _ in bars])
-            every = wrong + [row.total(f"tp_{part}") for part, _, _ in bars]
-            shares = (100 * wrong / np.maximum(every, 1)).tolist()
-            trace = Trace(short_name(row, rows), [name for *_, name in bars], shares, colour(number))
-            trace.notes = [f"{trace.name}\n{some:,} of {count:,}" for some, count in zip(wrong, every, strict=True)]
+            values = [float(bar.ratio(own)) for bar, own in zip(chart.bars, sums[row], strict=True)]
+            trace = Trace(short_name(row, rows), [bar.name for bar in chart.bars], values, colour(number))
+            trace.notes = [f"{trace.name}\n{part:,.10g} of {whole:,.10g}" for part, whole in sums[row]]
             traces.append(trace)
-        caption = (
-            f"Errors by segment {by}{where and f', at {where}'}: "
-            "true segments that were missed, and predicted ones that were false."
-        )
-        yield Chart(_file_name("errors_by", by, suffix), caption, "", "share of segments (%)", traces, "bars")
+        where = f", at {series.where()}" if series.where() else ""
+        caption = f"{chart.title}{where}: {chart.explanation}." if chart.explanation else f"{chart.title}{where}."
+        yield Chart(_file_name(chart.name, suffix), caption, "", chart.y_title, traces, "bars")
 
 
 def _metric_curves(metrics: Sequence[Metric], curves: Sequence[Series]) -> Iterator[Chart]:
     """Every metric against the main key, and each evaluator's first against the other keys."""
     firsts = [metrics[:1], *(series.rows[0].point.metrics[:1] for series in curves)]
+    derived = {name for series in curves for name in series.rows[0].point.task.derived_metrics}
     for number, along in enumerate(grouped(curves, lambda series: series.key)):
-        wanted = [m for m in metrics if [m] in firsts or (number == 0 and m.name not in _FACTORS)]
+        wanted = [m for m in metrics if [m] in firsts or (number == 0 and m.name not in derived)]
         for metric in wanted:
             having = [series for series in along if any(math.isfinite(row.value(metric)) for row in series.rows)]
             if any(len(series.rows) > 1 for series in having):
@@ -212,7 +205,64 @@ def plots(comparison: Comparison) -> list[Chart]:
     if {"precision", "recall"} <= named.keys() and any(math.isfinite(row.value(named["recall"])) for row in rows):
         knobs = [series for series in curves if series in main or series.key.startswith("schedule")]
         charts.append(_trade_off(named["recall"], named["precision"], knobs, rows))
-    charts += _errors(main[0], "", main[0].where())
+    charts += _bar_charts(main[0], "")
     if main[-1].reference is not main[0].reference and len(main[-1].rows) > 1:
-        charts += _errors(main[-1], "last", main[-1].where())
+        charts += _bar_charts(main[-1], "last")
     return [same[0] for same in grouped([*charts, *schedule_charts(rows)], lambda chart: chart.name)]
+
+
+_KEYS = ("name", "lam", "t_min", "t_max")  # The others leave the levels as they are.
+_TIMESTEPS = np.arange(0, TRAIN_STEPS, 3)
+_LOG_SNRS = np.linspace(-3, 3, 121)
+
+
+def _log_snr(alpha_bar: Table) -> Table:
+    with np.errstate(divide="ignore"):  # A high power leaves no signal at all.
+        return np.log10(alpha_bar / (1 - alpha_bar))
+
+
+def _extremes(schedules: Sequence[Schedule]) -> list[Schedule]:
+    """The lowest power and the highest, each over its widest range."""
+    powered = sorted((s for s in schedules if s.lam != 1), key=lambda schedule: schedule.t_min - schedule.t_max)
+    return list(dict.fromkeys(pick(powered, key=lambda schedule: schedule.lam) for pick in (min, max) if powered))
+
+
+def _power_name(schedule: Schedule) -> str:
+    everywhere = schedule.t_min == 0 and schedule.t_max >= TRAIN_STEPS - 1
+    return f"lam={schedule.lam}" + ("" if everywhere else f" on {schedule.t_min} to {schedule.t_max}")
+
+
+def _tables(used: Sequence[Schedule]) -> Iterator[Chart]:
+    names = list(dict.fromkeys(schedule.name for schedule in used))
+    levels: list[Trace] = []
+    ratios: list[Trace] = []
+    for number, schedule in enumerate([*map(Schedule, dict.fromkeys([*names, *TABLES])), *_extremes(used)]):
+        a, plain = schedule.x0_levels(schedule.table()[_TIMESTEPS], _TIMESTEPS), schedule.lam == 1
+        name = schedule.name if plain else f"{schedule.name}, {_power_name(schedule)}"
+        for traces, y in ((levels, a), (ratios, _log_snr(a))):
+            trace = Trace(name, _TIMESTEPS.tolist(), y.round(4).tolist(), colour(number), marker="none")
+            trace.line = "dashed" if not plain else "solid" if schedule.name in names else "dotted"
+            traces.append(trace)
+    caption = "The schedules as alpha_bar. Dotted ones were not used here. The power hardly moves the end points."
+    yield Chart("alpha_bar", caption, "timestep", "alpha_bar", levels)
+    caption = "The same schedules as signal-to-noise ratio, where the noisy end does move."
+    yield Chart("snr", caption, "timestep", "log10 SNR", ratios, y_range=(-5, 4.2))
+
+
+def _any_levels(used: Sequence[Schedule]) -> Chart:
+    """What the power does to a level holds whatever the levels are."""
+    a, x = 1 / (1 + 10**-_LOG_SNRS), _LOG_SNRS.round(2).tolist()
+    traces = [Trace("lam=1.0", x, x, GREY, marker="none")]
+    for number, schedule in enumerate(_extremes(used)):
+        y = _log_snr(a**schedule.lam).round(4).tolist()
+        traces.append(Trace(_power_name(schedule), x, y, colour(number), "dashed", "none"))
+    caption = "The levels are the model's own, or a user's. Each moves like this, and the noisy ones most."
+    return Chart("snr_shift", caption, "log10 SNR without the knob", "log10 SNR with it", traces)
+
+
+def schedule_charts(rows: Sequence[Row]) -> Iterator[Chart]:
+    used = [Schedule(**{key: row.point.setting(f"schedule.{key}") for key in _KEYS}) for row in rows]
+    if known := [schedule for schedule in used if schedule.name in TABLES]:
+        yield from _tables(known)
+    if own := [schedule for schedule in used if schedule.name not in TABLES and schedule.lam != 1]:
+        yield _any_levels(own)

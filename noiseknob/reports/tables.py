@@ -1,17 +1,75 @@
-"""A comparison as tables: results.csv, text for the terminal and the page, and a table for a paper."""
+"""Formats a comparison as results.csv, and as tables for the terminal, the page, Markdown and LaTeX."""
 
 import csv
 import io
 import math
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from tabulate import LATEX_ESCAPE_RULES, tabulate
+
+from noiseknob.analysis.comparison import Comparison
+from noiseknob.analysis.rows import Row, describe
+from noiseknob.analysis.verdicts import ranking
 from noiseknob.errors import UserError
-from noiseknob.reports.compare import Comparison
-from noiseknob.reports.rivals import ranking
-from noiseknob.reports.rows import Row, describe
-from noiseknob.reports.table import MARKS, Table
 from noiseknob.stats.bootstrap import NO_INTERVAL
+
+MARKS = " "  # The heading of the column that marks winners. On paper they are bold instead.
+_LATEX_WORDS = {"lam": r"$\lambda$", "delta": r"$\Delta$", "miou": "mIoU"}
+_LATEX_WORDS |= {name: name.upper() for name in ("pq", "sq", "rq", "kid", "fd")}
+
+
+class TextTable(NamedTuple):
+    caption: str
+    cells: list[dict[str, str]]  # A dict for each row, from heading to text.
+    key_columns: int  # How many leading columns name a row.
+
+    def text(self) -> str:
+        return tabulate(self.cells, "keys", disable_numparse=True, stralign="right")
+
+    def markdown(self) -> str:
+        headings = [_worded(heading, {"lam": "λ", "delta": "Δ"}, _markdown) for heading in self._headings()]
+        body = tabulate(self._body(_markdown, "**%s**"), headings, "pipe", disable_numparse=True, stralign="right")
+        return f"{_markdown(self._paper_caption())}:\n\n{body}\n"
+
+    def latex(self) -> str:
+        """A `tabular` for booktabs."""
+        headings = [_worded(heading, _LATEX_WORDS, _latex) for heading in self._headings()]
+        head, *body = (" & ".join(row) + r" \\" for row in [headings, *self._body(_latex, r"\textbf{%s}")])
+        alignment = "l" * self.key_columns + "r" * (len(headings) - self.key_columns)
+        begin = [f"% {' '.join(self._paper_caption().split())}", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
+        return "\n".join([*begin, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+
+    def _headings(self) -> list[str]:
+        return [heading for heading in self.cells[0] if heading != MARKS]
+
+    def _paper_caption(self) -> str:
+        marks = {row.get(MARKS) for row in self.cells} - {None, ""}
+        among = "" if marks == {"* best"} else " among the rows that share its baseline"
+        return f"{self.caption}; bold: best beyond chance{among}" if marks else self.caption
+
+    def _body(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+        def cell(row: dict[str, str], heading: str) -> str:
+            text = escape(row.get(heading, ""))
+            return bold % text if text and row.get(MARKS) else text
+
+        return [[cell(row, heading) for heading in self._headings()] for row in self.cells]
+
+
+def _worded(heading: str, symbols: dict[str, str], escape: Callable[[str], str]) -> str:
+    return " ".join(symbols.get(word) or escape(word) for word in heading.split())
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$])", r"\\\1", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    rules = LATEX_ESCAPE_RULES | {"|": r"\textbar{}"}
+    text = "".join(rules.get(letter, letter) for letter in " ".join(text.split()))
+    text = re.sub(r"(?<![^\s\[])-(?=\d)", "$-$", text)  # A minus sign, not a hyphen.
+    return f"{{}}{text}" if text.startswith(("[", "*")) else text  # After \\, these would be its options.
 
 
 def record(comparison: Comparison, row: Row) -> dict[str, Any]:
@@ -76,12 +134,12 @@ def _deltas(comparison: Comparison, row: Row) -> dict[str, str]:
     return {f"delta {m.name}": row.deltas.get(m.name, NO_INTERVAL).text(m.digits) for m in comparison.metrics}
 
 
-def _table(caption: str, comparison: Comparison, cells: dict[Row, dict[str, str]]) -> Table:
+def _table(caption: str, comparison: Comparison, cells: dict[Row, dict[str, str]]) -> TextTable:
     labels = {row: _labels(comparison, row) for row in cells}
-    return Table(caption, [labels[row] | own for row, own in cells.items()], max(map(len, labels.values())))
+    return TextTable(caption, [labels[row] | own for row, own in cells.items()], max(map(len, labels.values())))
 
 
-def _rankings(comparison: Comparison) -> list[Table]:
+def _rankings(comparison: Comparison) -> list[TextTable]:
     found = []
     for family in comparison.families:
         if rivals := ranking(family):
@@ -94,7 +152,7 @@ def _rankings(comparison: Comparison) -> list[Table]:
                 }
                 for rival in rivals
             ]
-            found.append(Table(f"Each knob's best, ranked by its gain{where and f', for {where}'}", cells, 1))
+            found.append(TextTable(f"Each knob's best, ranked by its gain{where and f', for {where}'}", cells, 1))
     return found
 
 
@@ -103,7 +161,7 @@ def _measured(comparison: Comparison) -> str:
     return "Measured" + (f", beside the {published[0].get('label', 'published')} figures" if published else "")
 
 
-def tables(comparison: Comparison, categories: Sequence[Row]) -> list[Table]:
+def tables(comparison: Comparison, categories: Sequence[Row]) -> list[TextTable]:
     rows = comparison.pooled
     marked = any(row.best for row in rows)
     values = {row: _values(comparison, row) | ({MARKS: row.mark} if marked else {}) for row in rows}
@@ -115,7 +173,7 @@ def tables(comparison: Comparison, categories: Sequence[Row]) -> list[Table]:
     return found
 
 
-def _paper_table(comparison: Comparison, columns: Sequence[str] | None) -> Table:
+def _paper_table(comparison: Comparison, columns: Sequence[str] | None) -> TextTable:
     """`columns` have the names of results.csv. A difference comes with its interval."""
     every = {row: _values(comparison, row) | _deltas(comparison, row) for row in comparison.pooled}
     headings = {heading.replace(" ", "_"): heading for heading in every[comparison.pooled[0]]}

@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from noiseknob.analysis.changes import Changes, ItemKey, changes_along
+from noiseknob.analysis.rows import Row, grouped
+from noiseknob.analysis.series import Series
 from noiseknob.datasets.base import Picture
-from noiseknob.reports.changes import Changes, Item, changes_along
-from noiseknob.reports.examples import PICTURE_SIDE, Examples, View
-from noiseknob.reports.rows import Row, grouped
-from noiseknob.reports.series import Series
+from noiseknob.reports.examples import MAX_VIEWS, PICTURE_SIDE, Examples, View
 from noiseknob.tasks.drawing import Panel
 
 MAX_BYTES = 8_500_000  # Of pictures and maps. With the plotting library, the page stays under 15 MB.
 MAX_PICTURED = 256  # Prompts or seeds. DrawBench has 200.
-_MAX_PHOTO_VIEWS, _MAX_PICTURES = 1600, 5000  # Items times points, which bounds the time.
+_MAX_PICTURES = 5000  # Items times points, which bounds the time.
 _BYTES_PER_PIXEL = 0.35  # Of a generated picture as JPEG and base64.
 _LETTERS = {"plain": "p", "matched": "t", "false": "f", "missed": "m", "ignored": "i"}
 
@@ -48,21 +48,21 @@ class _Texts:
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
-        self.users: dict[Item, set[str]] = {}
+        self.users: dict[ItemKey, set[str]] = {}
 
-    def add(self, item: Item, text: str) -> int:
+    def add(self, item: ItemKey, text: str) -> int:
         self.users.setdefault(item, set()).add(text)
         return self.numbers.setdefault(text, len(self.numbers))
 
-    def fitting(self, items: Sequence[Item]) -> list[Item]:
+    def fitting(self, items: Sequence[ItemKey]) -> list[ItemKey]:
         sizes = np.cumsum([sum(map(len, self.users.get(item, ()))) for item in items])
         return list(items[: max(1, int((sizes <= MAX_BYTES).sum()))])
 
-    def of(self, items: Sequence[Item]) -> dict[int, str]:
+    def of(self, items: Sequence[ItemKey]) -> dict[int, str]:
         return {self.numbers[text]: text for item in items for text in self.users.get(item, ())}
 
 
-def _panel(panel: Panel, item: Item, texts: _Texts) -> dict[str, Any]:
+def _panel(panel: Panel, item: ItemKey, texts: _Texts) -> dict[str, Any]:
     if panel.regions is None:
         parts = {"picture": _jpeg(panel.pixels)}
     else:
@@ -76,12 +76,12 @@ def _panel(panel: Panel, item: Item, texts: _Texts) -> dict[str, Any]:
     return {"name": panel.name} | {key: texts.add(item, text) for key, text in parts.items()}
 
 
-def _view(view: View, item: Item, texts: _Texts) -> dict[str, Any]:
+def _view(view: View, item: ItemKey, texts: _Texts) -> dict[str, Any]:
     panels = None if view.panels is None else [_panel(panel, item, texts) for panel in view.panels]
     return {"panels": panels, "text": "; ".join(filter(None, [view.summary, view.scores]))}
 
 
-def _orders(changes: Changes, items: Sequence[Item]) -> dict[str, Any]:
+def _orders(changes: Changes, items: Sequence[ItemKey]) -> dict[str, Any]:
     """For each item that is shown: its change, and its ranks among all items."""
     gains, losses = ({item: rank for rank, item in enumerate(o, start=1)} for o in (changes.by_gain, changes.by_loss))
     texts = {item: f"{changes.of[item]:+.{changes.metric.digits}f}" for item in items if item in changes.of}
@@ -89,7 +89,7 @@ def _orders(changes: Changes, items: Sequence[Item]) -> dict[str, Any]:
     return {"metric": changes.metric.name, "changes": ranked}
 
 
-def _curve(series: Series, examples: Examples, items: Sequence[Item]) -> dict[str, Any]:
+def _curve(series: Series, examples: Examples, items: Sequence[ItemKey]) -> dict[str, Any]:
     along = {changes.row: changes for changes in changes_along(series)}
     stops = [
         {"value": str(series.x(row)), "row": examples.rows.index(row), "best": row.best}
@@ -111,11 +111,11 @@ def _row(row: Row) -> dict[str, Any]:
     return {"name": row.name(), "judge": row.judge or "the evaluator", "seed": seed}
 
 
-def _chosen(examples: Examples) -> tuple[list[Item], int]:
+def _chosen(examples: Examples) -> tuple[list[ItemKey], int]:
     """Photos give way to the bound on size by their number, and generated pictures by their side."""
     rows = len(examples.rows)
-    if examples.on_photo:
-        return examples.items[: max(1, _MAX_PHOTO_VIEWS // rows)], 0
+    if examples.on_input:
+        return examples.items[: max(1, MAX_VIEWS // rows)], 0
     items = examples.items[: min(MAX_PICTURED, max(1, _MAX_PICTURES // rows))]
     pictures = len(items) * len(grouped(examples.rows, lambda row: row.without("evaluator")))  # Equal ones are shared.
     return items, min(PICTURE_SIDE, math.isqrt(int(MAX_BYTES / _BYTES_PER_PIXEL / pictures)))
@@ -126,21 +126,21 @@ def viewer(examples: Examples) -> dict[str, Any] | None:
         return None
     items, side = _chosen(examples)
     texts = _Texts()
-    views: dict[Item, dict[int, dict[str, Any]]] = {item: {} for item in items}
-    photos: dict[tuple[Item, float], int] = {}
+    views: dict[ItemKey, dict[int, dict[str, Any]]] = {item: {} for item in items}
+    photos: dict[tuple[ItemKey, float], int] = {}
     for number, row in enumerate(examples.rows):
         haze = row.point.setting("dataset.haze")
         for item, view in examples.views(row, items, side):
             if view.panels == []:
                 continue
-            if examples.on_photo and (item, haze) not in photos:
-                photos[item, haze] = texts.add(item, _jpeg(examples.seen_by(row, item)))
-            extra = {"photo": photos[item, haze]} if examples.on_photo else {"reasoning": list(view.reasoning.items())}
+            if examples.on_input and (item, haze) not in photos:
+                photos[item, haze] = texts.add(item, _jpeg(examples.input_image(row, item)))
+            extra = {"photo": photos[item, haze]} if examples.on_input else {"reasoning": list(view.reasoning.items())}
             views[item][number] = _view(view, item, texts) | extra
     items = [item for item in items if views[item]]
     if not items:
         return None
-    items = sorted(texts.fitting(items) if examples.on_photo else items)
+    items = sorted(texts.fitting(items) if examples.on_input else items)
     return {
         "noun": {"image": "photos", "prompt": "prompts"}.get(examples.rows[0].point.takes, "seeds"),
         "total": examples.total,

@@ -1,114 +1,70 @@
-"""What is known of diffusers' schedulers: how each writes a noise level, and which knobs it can take. No torch."""
+"""The solvers: the update rule of each in noiseknob's loop, and its scheduler in diffusers."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy as np
 
-from noiseknob.schedules.knobs import MODEL, Schedule
-from noiseknob.schedules.tables import TRAIN_STEPS, Table
+class Update(NamedTuple):
+    """The weights whose sum gives the next latents."""
 
-PURE_NOISE = 1e-6  # Schedulers that divide by `alpha_bar` put a level under this in the place of 0.
-
-# What the latents are, and what a step reads. "table": x = √a·x0 + √(1−a)·ε, from `alphas_cumprod`. The others read
-# `sigmas`. "scaled": the same x, with σ² = (1−a)/a. "exploding": x = x0 + σ·ε. "flow": x = (1−σ)·x0 + σ·ε.
-Form = Literal["table", "scaled", "exploding", "flow"]
+    x0: float
+    eps: float  # Of the predicted noise.
+    previous_x0: float = 0.0
+    fresh_noise: float = 0.0
 
 
 @dataclass(frozen=True)
 class Solver:
-    form: Form
-    one_step: bool = False  # It keeps nothing from one step to the next.
-    climbs: bool = False  # It can step to a noisier level.
-    labelled: bool = True  # Each level that it steps along has a timestep label on the training scale.
-    has_eta: bool = False
+    """A rule that steps from one noise level to the next.
 
-    def alpha_bar(self, sigmas: Table) -> Table:
-        """SNR / (1 + SNR)."""
-        signal = 1 - sigmas if self.form == "flow" else 1.0
-        return signal**2 / (signal**2 + sigmas**2)
-
-    def sigmas(self, a: Table) -> Table:
-        signal, noise = np.sqrt(a), np.sqrt(1 - a)
-        with np.errstate(divide="ignore"):
-            return noise / (signal + noise if self.form == "flow" else signal)
-
-    def scale(self, a: float) -> float:
-        """The latents over √a·x0 + √(1−a)·ε."""
-        if self.form == "flow":
-            return 1 / (a**0.5 + (1 - a) ** 0.5)
-        return a**-0.5 if self.form == "exploding" else 1.0
-
-
-_SOLVERS = {
-    "DDIM": Solver("table", one_step=True, climbs=True, has_eta=True),
-    "DDIMParallel DDIMInverse CogVideoXDDIM PNDM": Solver("table"),
-    "DDPM DDPMParallel LCM": Solver("table", one_step=True),
-    "TCD": Solver("table", one_step=True, has_eta=True),
-    "DPMSolverMultistep DPMSolverMultistepInverse DPMSolverSinglestep DEISMultistep": Solver("scaled"),
-    "UniPCMultistep SASolver": Solver("scaled"),
-    "EulerDiscrete": Solver("exploding", one_step=True, climbs=True),
-    "EulerAncestralDiscrete": Solver("exploding", one_step=True),
-    "HeunDiscrete LMSDiscrete": Solver("exploding"),
-    "KDPM2Discrete KDPM2AncestralDiscrete DPMSolverSDE": Solver("exploding", labelled=False),  # They add midpoints.
-    "EDMEuler EDMDPMSolverMultistep": Solver("exploding", labelled=False),  # Their labels are logarithms of σ.
-    "FlowMatchEulerDiscrete FlowMatchLCM": Solver("flow", one_step=True, climbs=True),
-    "FlowMatchHeunDiscrete": Solver("flow"),
-}
-SOLVERS = {f"{name}Scheduler": solver for names, solver in _SOLVERS.items() for name in names.split()}
-
-
-def solver_of(names: Iterable[str], config: Mapping[str, Any]) -> Solver | None:
-    """`names` are those of a scheduler's class and its bases. A config keeps other classes' options, which are idle."""
-    solver = next((SOLVERS[name] for name in names if name in SOLVERS), None)
-    if solver is None or config.get("solver_p") or (solver.form == "flow" and config.get("invert_sigmas")):
-        return None
-    if solver.form == "scaled" and config.get("use_flow_sigmas"):
-        return Solver("flow")
-    if solver == SOLVERS["EulerDiscreteScheduler"] and config.get("timestep_type") == "continuous":
-        return Solver("exploding", labelled=False)
-    return solver
-
-
-def obstacle(solver: Solver | None, schedule: Schedule) -> str | None:
-    """Why a scheduler cannot follow a schedule that is off rest."""
-    if solver is None:
-        return "it is not known to step along noise levels that a knob could change"
-    if schedule.name != MODEL and (solver.form == "flow" or not solver.labelled):
-        return f"its timesteps are no places in a table such as {schedule.name}; set schedule=model"
-    if not solver.labelled and (schedule.eps_scale != 1 or schedule.tsr_k != 1):
-        return "it takes schedule.lam, but neither schedule.eps_scale nor schedule.tsr_k"
-    if not solver.labelled and schedule.lam != 1 and is_ranged(schedule):
-        return "it takes schedule.lam on all steps only; leave out schedule.t_min and schedule.t_max"
-    if not solver.one_step and schedule.lam != 1 and schedule.apply == "x0":
-        return "schedule.apply=x0 has no meaning for it; choose table"
-    return None
-
-
-def is_ranged(schedule: Schedule) -> bool:
-    return schedule.t_min > 0 or schedule.t_max < TRAIN_STEPS - 1
-
-
-def step_inputs(solver: Solver, prediction: str, a: float, powered: float, gain: float) -> tuple[Table, Table]:
-    """What to hand a step at the level `a`, so that ε is scaled by `gain`, and x0 is that of the level `powered`.
-
-    The latents and the network's output, each as the weights of the real latents and of the real output.
+    Attributes:
+        update: Maps the previous, current and next `alpha_bar`, and `eta`, to an `Update`. The previous level is None
+            where the step must not use its history: at both ends, and at the edges of a knob's range.
+        scheduler: The name of the diffusers class that does the same in a pipeline.
+        scheduler_config: What to change in the pipeline's scheduler config for that class.
+        has_eta: Whether it can add fresh noise.
+        multistep: Whether it uses the previous step's `x0`.
+        supports_flow: Whether the diffusers class can sample flow-matching models.
     """
-    latents, output = np.eye(2)
-    if prediction == "epsilon" and powered == a:
-        return latents, gain * output
-    if a < PURE_NOISE:  # ε says nothing of x0 here.
-        return latents, output
-    scale, signal, noise = solver.scale(a), a**0.5, (1 - a) ** 0.5
-    x = latents / scale
-    eps_of = {
-        "epsilon": output,
-        "v_prediction": signal * output + noise * x,
-        "sample": (x - signal * output) / noise,
-        "flow_prediction": latents + scale * signal * output,
-    }
-    eps = gain * eps_of[prediction]
-    x0 = (x - (1 - powered) ** 0.5 * eps) / powered**0.5
-    output_of = {"epsilon": eps, "v_prediction": signal * eps - noise * x0, "sample": x0, "flow_prediction": eps - x0}
-    return scale * (signal * x0 + noise * eps), output_of[prediction]
+
+    update: Callable[[float | None, float, float, float], Update]
+    scheduler: str
+    scheduler_config: Mapping[str, Any] = field(default_factory=dict)
+    has_eta: bool = False
+    multistep: bool = False
+    supports_flow: bool = False
+
+
+def ddim_update(a_before: float | None, a: float, a_next: float, eta: float) -> Update:
+    """DDIM (Song et al., arXiv:2010.02502, eq. 12)."""
+    # Levels that are changed on a range only can get noisier at its edge. No fresh noise is added there.
+    sigma = eta * math.sqrt(max(0.0, (1 - a_next) / (1 - a) * (1 - a / a_next)))
+    return Update(math.sqrt(a_next), math.sqrt(max(0.0, 1 - a_next - sigma**2)), fresh_noise=sigma)
+
+
+def dpmpp_2m_update(a_before: float | None, a: float, a_next: float, eta: float) -> Update:
+    """DPM-Solver++(2M) (Lu et al., arXiv:2211.01095, algorithm 2): DDIM plus a multiple of the change in `x0`."""
+    first_order = ddim_update(a_before, a, a_next, 0.0)
+    if a_before is None:
+        return first_order
+    before, now, after = (math.log(level / (1 - level)) / 2 for level in (a_before, a, a_next))
+    if now <= before:  # A flat stretch of the table gives no slope.
+        return first_order
+    weight = -math.sqrt(a_next) * math.expm1(now - after) * (after - now) / (now - before) / 2
+    return first_order._replace(x0=first_order.x0 + weight, previous_x0=-weight)
+
+
+# An entry here is a value of `sampler.solver`, both in noiseknob's loop and in diffusers pipelines.
+SOLVERS = {
+    "ddim": Solver(ddim_update, "DDIMScheduler", has_eta=True),
+    "dpmpp_2m": Solver(
+        dpmpp_2m_update,
+        "DPMSolverMultistepScheduler",
+        {"algorithm_type": "dpmsolver++", "solver_order": 2},
+        multistep=True,
+        supports_flow=True,
+    ),
+}
+AUTO = "auto"  # As a solver's name: DDIM in noiseknob's loop, and a pipeline's own scheduler.

@@ -36,12 +36,15 @@ def unpack(content: bytes) -> NDArray[Any]:
     return np.load(io.BytesIO(content), allow_pickle=False)
 
 
-def numbers(content: bytes) -> NDArray[Any]:
-    """What to compare of a packed array, or of the named arrays of an encoding or a sample."""
-    if content.startswith((b"\x89PNG", b"\x93NUMPY")):
-        return unpack(content)
-    arrays = load(content) if content else {}
-    return np.concatenate([[], *(arrays[name].ravel() for name in sorted(arrays) if name != "size")])
+def pack_merged(output: NDArray[Any], confidence: Mapping[int, float] | None) -> bytes:
+    """Pack an ensemble's prediction: a line of JSON with the confidences, and then the packed array."""
+    return to_json(confidence or {}) + b"\n" + pack(output)
+
+
+def split_merged(content: bytes) -> tuple[bytes, bytes]:
+    """Return the packed array and the JSON of the confidences."""
+    confidence, _, output = content.partition(b"\n")
+    return output, confidence
 
 
 def to_json(value: Any) -> bytes:

@@ -1,110 +1,96 @@
-"""Every key of the store. Released keys must not change: tests/fixtures holds results that were stored under them."""
+"""Cache keys. Released keys must not change: tests/fixtures holds results that were stored under them.
 
-from collections.abc import Mapping
-from dataclasses import fields
+A result has two keys. That of its cache covers settings, weights and code, and those of all earlier stages.
+That of the result within the cache covers its item.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from noiseknob.files import digest
-from noiseknob.models.base import Fingerprint, Model
-from noiseknob.plugins.identity import Identity
-from noiseknob.sampling.plan import Sampler
-from noiseknob.schedules.knobs import LAM_OPTIONS, MODEL, Schedule
-from noiseknob.schedules.tables import TABLES
+import numpy as np
 
-# These are in every sample's key. A later setting joins it only when it is off its default.
-_FIRST_SCHEDULE = ("name", "lam", "apply", "t_min", "t_max", "eps_scale", "tsr_k")
-_FIRST_SAMPLER = ("steps", "eta", "seed", "noise")
+from noiseknob.files import digest
+from noiseknob.schedules.knobs import LEVEL_OPTIONS, MODEL, Schedule
+from noiseknob.schedules.tables import TABLES, Table
 
 
 class Item(NamedTuple):
+    """One element of a data set."""
+
     row: int
     id: str
-    source: str  # The hash of the input's content.
-    truth: str | None  # The hash of the ground truth's content, if the evaluator reads it.
+    input_hash: str
+    truth_hash: str | None  # None if the evaluator does not read the ground truth.
 
 
 class Sample(NamedTuple):
+    """One draw of the model for an item."""
+
     item: Item
     haze: float
-    number: int = 0  # An item's samples are numbered, for ensembles and for evaluators that ask for several.
+    number: int = 0  # An item has several samples in an ensemble, and for evaluators that ask for several.
 
 
 def encoding_key(sample: Sample) -> str:
-    return digest([sample.item.source, sample.haze])
+    return digest([sample.item.input_hash, sample.haze])
 
 
 def sample_key(sample: Sample) -> str:
-    """Also the key of its output, and of the ensemble that it opens. The id is in it because it seeds the noise."""
-    return digest([sample.item.id, sample.item.source, sample.haze, *([sample.number] if sample.number else [])])
+    """Return the key of a sample, of its output, and of the ensemble that starts with it. The id seeds its noise."""
+    return digest([sample.item.id, sample.item.input_hash, sample.haze, *([sample.number] if sample.number else [])])
 
 
 def score_key(item: Item, haze: float) -> str:
-    return digest([item.id, item.source, haze, item.truth])
+    return digest([item.id, item.input_hash, haze, item.truth_hash])
 
 
 def set_score_key(features: Any, reference: Any) -> str:
     return digest(["set", features, reference])
 
 
-def _settings(settings: Any, first: tuple[str, ...]) -> dict[str, Any]:
-    values = {field: getattr(settings, field.name) for field in fields(settings)}
-    return {field.name: value for field, value in values.items() if field.name in first or value != field.default}
+@dataclass(frozen=True)
+class StageKey:
+    """What one stage's results depend on, beyond the stages before it.
+
+    Attributes:
+        stage: The name of its folder in the store.
+        settings: What follows from the point's config.
+        content: By name, what the config does not show: weights, tables and the user's code.
+        builtin: By name, the changes to noiseknob's own code. The lists are empty for the first release's.
+    """
+
+    stage: str
+    settings: Any = None
+    content: Mapping[str, Any] = field(default_factory=dict)
+    builtin: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
-def schedule_key(schedule: Schedule, model: Model | None = None) -> dict[str, Any]:
-    key = _settings(schedule, _FIRST_SCHEDULE)
-    if schedule.lam == 1:
-        key = {name: value for name, value in key.items() if name not in LAM_OPTIONS}
-    if schedule.name in TABLES or (schedule.name == MODEL and model and model.is_pipeline):
-        return key
-    return key | {"name": schedule.table(model.levels if model else None)}
+def cache_keys(stages: Sequence[StageKey]) -> dict[str, str]:
+    """Return the key of each stage's cache, which also covers all stages before it."""
+    keys, key = {}, ""
+    for stage in stages:
+        changes = {name: change for name, change in stage.builtin.items() if change}
+        key = keys[stage.stage] = digest([key, stage.stage, stage.settings, stage.content, changes])
+    return keys
 
 
-def sampler_key(sampler: Sampler, model: Model) -> dict[str, Any]:
-    key = _settings(sampler, _FIRST_SAMPLER)
-    key.pop("ensemble", None)  # Its members are ordinary samples.
-    if sampler.solver == "ddim" and not model.is_pipeline:
-        del key["solver"]  # It is what `auto` means there.
-    return key
+def provenance(stages: Sequence[StageKey]) -> dict[str, str]:
+    """Return a hash of every part of the keys that a point's config does not show."""
+    content = {name: digest(value) for stage in stages for name, value in stage.content.items()}
+    return content | {f"builtin {name}": digest(value) for stage in stages for name, value in stage.builtin.items()}
 
 
-class Makers(NamedTuple):
-    """All that makes a point's results, but for its items and settings."""
-
-    model: Identity
-    evaluator: Identity
-    sampling_code: str  # Dear stages are rechecked when it changes, and cheap ones are made again.
-    scoring_code: str
+def schedule_key(schedule: Schedule) -> dict[str, Any]:
+    """Return the schedule's settings that have an effect. A user's table counts by `levels_key`, not by its name."""
+    options = {name: getattr(schedule, name) for name in LEVEL_OPTIONS} if schedule.changes_levels else {}
+    return {"name": None if has_user_table(schedule) else schedule.name} | schedule.active_knobs | options
 
 
-def shelf_keys(
-    makers: Makers,
-    model: Model,
-    schedule: Schedule,
-    sampler: Sampler,
-    precision: str,
-    thresholds: Mapping[str, float],
-    vote_th: float,
-    dear_outputs: bool,
-) -> dict[str, str]:
-    """For each stage, a hash of all settings that determine its results."""
-    weights = makers.model.fingerprint
-    weights = weights if isinstance(weights, Fingerprint) else Fingerprint(weights)
-    encodings = digest([1, makers.model.code, weights.encode, precision])
-    whole = [weights.decode] if model.is_pipeline else []  # A pipeline's samples are its outputs.
-    samples = digest([encodings, weights.sample, schedule_key(schedule, model), sampler_key(sampler, model), *whole])
-    decoding = [samples, weights.decode, {key: float(value) for key, value in thresholds.items()}]
-    outputs = digest(decoding if dear_outputs else [*decoding, makers.sampling_code])
-    merging = [sampler.ensemble, vote_th] if sampler.ensemble > 1 else []
-    ensembles = digest([outputs, merging, makers.sampling_code])
-    evaluator = [makers.evaluator.code, makers.evaluator.fingerprint]
-    scores = digest([ensembles, evaluator, makers.scoring_code])
-    return {
-        "encodings": encodings,
-        "samples": samples,
-        "outputs": outputs,
-        "ensembles": ensembles,
-        "scores": scores,
-        "judgements": digest(evaluator),
-        "timings": samples,
-    }
+def has_user_table(schedule: Schedule) -> bool:
+    return schedule.name not in (MODEL, *TABLES)
+
+
+def levels_key(levels: Table) -> Any:
+    """Return noise levels in float32, so that machines whose last digits differ agree on the key."""
+    return np.array([levels, 1 - levels], np.float32)

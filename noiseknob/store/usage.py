@@ -10,9 +10,9 @@ from pathlib import Path
 
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
-from noiseknob.store.shelf import shelves_folder
+from noiseknob.store.cache import label_file, versioned_folder
 
-UNKNOWN = "unknown"  # The first release did not say whose a shelf is.
+UNKNOWN = "unknown"  # The first release did not say whose a cache is.
 SHARED = "shared"
 _SHARED_STAGES = ("features", "rechecks", "finished")
 _HASH = "[0-9a-f]{32}"
@@ -20,7 +20,7 @@ _ABANDONED_SECONDS = 24 * 3600  # Until then a half-written file may be a runnin
 
 
 @dataclass(frozen=True)
-class ShelfUsage:
+class CacheUsage:
     model: str
     stage: str
     folder: Path
@@ -41,18 +41,18 @@ class ShelfUsage:
             self.about.unlink(missing_ok=True)
 
 
-def shelves(store: Path) -> Iterator[ShelfUsage]:
+def caches(store: Path) -> Iterator[CacheUsage]:
     """Links are not followed, and files that the store did not name are not its own."""
-    root = shelves_folder(store)
+    root = versioned_folder(store)
     for stage in _folders(root, "[a-z]+"):
         for folder in _folders(stage, _HASH):
-            about = root / "about" / f"{stage.name}-{folder.name}.json"
+            about = label_file(folder)
             files = dict(_files(folder))
             times = [status.st_mtime for status in files.values()]
             if times:
                 used = max(*times, about.stat().st_mtime if about.exists() else 0)
                 sizes = {path: status.st_size for path, status in files.items()}
-                yield ShelfUsage(_model(stage.name, about), stage.name, folder, about, sizes, used)
+                yield CacheUsage(_model(stage.name, about), stage.name, folder, about, sizes, used)
 
 
 def _folders(parent: Path, pattern: str) -> list[Path]:

@@ -4,15 +4,15 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from noiseknob.errors import UserError
-from noiseknob.files import MARKER, write
-from noiseknob.store.shelf import shelves_folder
+from noiseknob.files import MARKER, as_bytes, digest_path, read_json, write, write_json
+from noiseknob.store.cache import versioned_folder
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep, new_id
 
@@ -38,7 +38,7 @@ def claim(sweep: Sweep) -> Iterator[None]:
     """Makes the store and the sweep's folder, and keeps other commands from running a sweep into that."""
     folder = sweep.folder
     _make("paths.cache", sweep.store)
-    if not (marker := shelves_folder(sweep.store) / MARKER).exists():
+    if not (marker := versioned_folder(sweep.store) / MARKER).exists():
         write(marker, "")
     if (folder / "sweep.json").exists():
         Sweep.open(folder)
@@ -55,24 +55,35 @@ def claim(sweep: Sweep) -> Iterator[None]:
         yield
 
 
+def move_to_replaced(folder: Path, names: Sequence[str], copied: Sequence[str] = (), id_: str = "") -> None:
+    """Move files or folders of a sweep's folder into a new folder under `replaced/`, named `id_` if that is free.
+
+    The files in `copied` are copied there first, so that a move that is cut off leaves two sweeps that open.
+    """
+    kept = folder / "replaced" / id_
+    if not id_.replace("-", "").isalnum() or any((kept / name).exists() for name in names):
+        kept = folder / "replaced" / new_id()
+    for name in copied:
+        if (folder / name).exists():
+            write(kept / name, (folder / name).read_bytes())
+    for name in names:
+        (kept / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(kept / name)
+
+
 def set_aside(folder: Path) -> None:
-    """Moves what the folder holds to `replaced/`, where `noiseknob report` still opens it."""
+    """Move the sweep that a folder holds to `replaced/`, where `noiseknob report` still opens it."""
     names = [name for name in _CONTENTS if (folder / name).exists()]
     frozen = folder / "sweep.json"
-    if not (names or frozen.exists()):
-        return
-    earlier = Sweep.open(folder).id if frozen.exists() else ""
-    kept = folder / "replaced" / (earlier if earlier.replace("-", "").isalnum() else new_id())
-    if any((kept / name).exists() for name in names):
-        kept = kept.with_name(new_id())
-    kept.mkdir(parents=True, exist_ok=True)
-    for copied in (frozen, folder / MARKER):  # First, so that a move which is cut off leaves two sweeps that open.
-        if copied.exists():
-            write(kept / copied.name, copied.read_bytes())
-    for name in names:
-        (folder / name).rename(kept / name)
-    frozen.unlink(missing_ok=True)
-    write(folder / MARKER, "{}")
+    if names or frozen.exists():
+        move_to_replaced(folder, names, [frozen.name, MARKER], Sweep.open(folder).id if frozen.exists() else "")
+        frozen.unlink(missing_ok=True)
+        write(folder / MARKER, "{}")
+
+
+def is_made_from(recorded: Mapping[str, Any] | None, current: Mapping[str, Any]) -> bool:
+    """Return whether a point's record agrees with today's. Release 0.2.0 recorded fewer hashes, and 0.1.0 none."""
+    return recorded is not None and all(current.get(name) == value for name, value in recorded.items())
 
 
 def freeze(sweep: Sweep, made_from: Callable[[PointSpec], Any]) -> None:
@@ -81,7 +92,7 @@ def freeze(sweep: Sweep, made_from: Callable[[PointSpec], Any]) -> None:
         earlier = Sweep.open(sweep.folder)
         same_points = [point.name for point in earlier.points] == [point.name for point in sweep.points]
         finished = [result for result in results_of(earlier) if result.finished]
-        if same_points and all(result.made_from == made_from(result.point) for result in finished):
+        if same_points and all(is_made_from(result.made_from, made_from(result.point)) for result in finished):
             sweep.id = earlier.id
         else:
             set_aside(sweep.folder)
@@ -91,3 +102,40 @@ def freeze(sweep: Sweep, made_from: Callable[[PointSpec], Any]) -> None:
         if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
             shutil.rmtree(partial, ignore_errors=True)
     sweep.save()
+
+
+class Views:
+    """The folder's marker lists the views that noiseknob wrote, with their hashes, and the results that they show."""
+
+    def __init__(self, folder: Path, sweeps: Sequence[Sweep]) -> None:
+        self.folder, self._replaced_id = folder, new_id()
+        finished = [result for sweep in sweeps for result in results_of(sweep) if result.finished]
+        self._shown = sorted(f"{result.sweep.id}/{result.point.name}" for result in finished)
+        marker = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
+        inside = {name: content for name, content in marker.get("views", {}).items() if self._is_inside(name)}
+        self._written: dict[str, str] = inside
+        if (earlier := marker.get("shown", [])) != self._shown:
+            outdated = set(earlier) < set(self._shown)  # The same results, and more: nothing is lost with them.
+            for name in list(self._written):
+                if outdated and self._is_ours(name):
+                    (folder / name).unlink()
+                self._set_aside(name)
+            self._written = {}
+
+    def write(self, name: str, content: bytes | str) -> None:
+        path = self.folder / name
+        if path.is_file() and not self._is_ours(name) and path.read_bytes() != as_bytes(content):
+            self._set_aside(name)
+        write(path, content)
+        self._written[name] = digest_path(path)
+        write_json(self.folder / MARKER, {"shown": self._shown, "views": self._written})
+
+    def _is_inside(self, name: str) -> bool:
+        return (self.folder / name).resolve().is_relative_to(self.folder.resolve())
+
+    def _is_ours(self, name: str) -> bool:
+        return (self.folder / name).is_file() and digest_path(self.folder / name) == self._written.get(name)
+
+    def _set_aside(self, name: str) -> None:
+        if (self.folder / name).is_file():
+            move_to_replaced(self.folder, [name], id_=self._replaced_id)

@@ -1,35 +1,37 @@
-"""`gallery.zip`: thumbnails of some photos and of their ground truth, so that a report needs no data set."""
+"""`gallery.zip`: thumbnails of some inputs, and what a user's task drew, so that a report needs no data set or code."""
 
 import io
 import json
 import zipfile
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from noiseknob.datasets.base import Picture
-from noiseknob.datasets.selection import Selection
+from noiseknob.datasets.selection import SELECTION_KEYS
 from noiseknob.files import atomic, digest
-from noiseknob.store.codec import pack, unpack
+from noiseknob.store.codec import pack, to_json, unpack
 from noiseknob.sweeps.results import reading
 from noiseknob.sweeps.sweep import PointSpec, Sweep
+from noiseknob.tasks.drawing import Panel, Region
 
-MAX_PHOTOS = 160
-SIDE = 384
-SELECTION_KEYS = tuple(field.name for field in fields(Selection))
+MAX_THUMBNAILS = 160
+SIDE = 384  # The longer side of a thumbnail.
 _FILE = "gallery.zip"
 
 
 @dataclass
-class Photo:
-    source: str  # Which data set, whatever its haze and limit.
+class Thumbnail:
+    """A small copy of an input image, and of its ground truth."""
+
+    source: str  # Identifies the data set, whatever its haze and limit.
     id: str
     picture: Picture  # Without haze.
-    zoom: float  # The original's size over the thumbnail's.
+    zoom: float  # The original's size divided by the thumbnail's.
     truth: NDArray[Any] | None
 
     @property
@@ -37,33 +39,66 @@ class Photo:
         return self.picture.shape[0], self.picture.shape[1]
 
 
+class SavedView(NamedTuple):
+    """What a user's task drew for one item under one point."""
+
+    point: str
+    id: str
+    panels: list[Panel]
+    summary: str
+
+
 def source_of(point: PointSpec) -> str:
+    """Return a hash of the point's data set, without the keys that select items or add haze."""
     return digest({key: value for key, value in point.config["dataset"].items() if key not in SELECTION_KEYS})
 
 
-def write_gallery(sweep: Sweep, photos: Iterable[Photo]) -> None:
-    index: list[dict[str, Any]] = []
+def write_gallery(sweep: Sweep, thumbnails: Iterable[Thumbnail], views: Iterable[SavedView]) -> None:
+    index, view_index = [], []
     with atomic(sweep.folder / _FILE) as file, zipfile.ZipFile(file, "w") as archive:
-        for number, photo in enumerate(photos):
+        for number, thumbnail in enumerate(thumbnails):
             jpeg = io.BytesIO()
-            Image.fromarray(photo.picture).save(jpeg, "JPEG", quality=90, subsampling=0)
+            Image.fromarray(thumbnail.picture).save(jpeg, "JPEG", quality=90, subsampling=0)
             archive.writestr(f"{number}.jpg", jpeg.getvalue())
-            if photo.truth is not None:
-                archive.writestr(f"{number}.truth", pack(photo.truth), zipfile.ZIP_DEFLATED, 1)
-            index.append({"source": photo.source, "id": photo.id, "zoom": photo.zoom})
+            if thumbnail.truth is not None:
+                archive.writestr(f"{number}.truth", pack(thumbnail.truth), zipfile.ZIP_DEFLATED, 1)
+            index.append({"source": thumbnail.source, "id": thumbnail.id, "zoom": thumbnail.zoom})
+        for number, view in enumerate(views):
+            for place, panel in enumerate(view.panels):
+                archive.writestr(f"{number}.{place}.panel", pack(panel.pixels))
+            panels = [(panel.name, panel.caption, panel.regions) for panel in view.panels]
+            view_index.append(view._asdict() | {"panels": panels})
         archive.writestr("index.json", json.dumps(index))
+        archive.writestr("views.json", to_json(view_index))
 
 
-def read_gallery(sweep: Sweep) -> list[Photo]:
+def read_thumbnails(sweep: Sweep) -> list[Thumbnail]:
     if not (sweep.folder / _FILE).exists():
         return []
     with reading(sweep.folder / _FILE) as path, zipfile.ZipFile(path) as archive:
         names = set(archive.namelist())
         return [
-            Photo(
+            Thumbnail(
                 picture=np.asarray(Image.open(archive.open(f"{number}.jpg"), formats=["JPEG"]).convert("RGB")),
                 truth=unpack(archive.read(f"{number}.truth")) if f"{number}.truth" in names else None,
                 **entry,
             )
             for number, entry in enumerate(json.loads(archive.read("index.json")))
         ]
+
+
+def read_views(sweep: Sweep, point: PointSpec) -> dict[str, SavedView]:
+    """Return what a user's task drew for one point, by item id."""
+    if not (sweep.folder / _FILE).exists():
+        return {}
+    views = {}
+    with reading(sweep.folder / _FILE) as path, zipfile.ZipFile(path) as archive:
+        for number, entry in enumerate(json.loads(archive.read("views.json"))):
+            if entry["point"] != point.name:
+                continue
+            panels = []
+            for place, (name, caption, regions) in enumerate(entry["panels"]):
+                pixels = unpack(archive.read(f"{number}.{place}.panel"))
+                panels.append(Panel(name, caption, pixels, regions and [Region(*region) for region in regions]))
+            views[entry["id"]] = SavedView(**entry | {"panels": panels})
+    return views

@@ -20,8 +20,8 @@ from noiseknob.files import read_json
 from noiseknob.stats.metrics import Floats, SetScore
 from noiseknob.store.codec import unpack, unpack_set_scores
 from noiseknob.sweeps.sweep import PointSpec, Sweep
-from noiseknob.tasks.registry import task_of
 
+COMPILES = "works"  # The `compile` entry of point.json. Any other text is the cause of a failure.
 _DESCRIPTION = ("id", "group", "category", "image_id", "file", "judge")
 
 
@@ -149,7 +149,7 @@ class Result:
     def predictions(self, rows: Iterable[int]) -> Iterator[NDArray[Any] | None]:
         """None for a blanked image."""
         files = [self.scores.described["file"][row] for row in rows]
-        if task_of(self.point.gives).loose_files:
+        if self.point.task.loose_files:
             with reading(self.folder / "images"):
                 yield from (unpack((self.folder / "images" / Path(f).name).read_bytes()) if f else None for f in files)
         else:

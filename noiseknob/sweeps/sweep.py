@@ -1,17 +1,19 @@
 """A sweep, checked and frozen in `sweep.json`. Jobs and reports read that file and no YAML."""
 
-import sys
 import time
 import uuid
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from noiseknob.errors import UserError
 from noiseknob.files import read_json, write_json
+from noiseknob.sampling.plan import Sampler
+from noiseknob.schedules.knobs import Schedule
 from noiseknob.stats.metrics import Metric
-from noiseknob.sweeps.upgrade import upgraded
+from noiseknob.tasks.base import Task
+from noiseknob.tasks.registry import RecordedTask, postprocessing_defaults, task_of
 
 FORMAT = 1
 MAX_POINTS = 1000
@@ -38,6 +40,15 @@ class PointSpec:
     judge: str | None
     off_default: list[str]  # The keys whose values a reader would not assume.
     published: dict[str, float] = field(default_factory=dict)
+    # The keys under `evaluator` that set thresholds and merging, with their defaults.
+    postprocessing: dict[str, float | None] = field(default_factory=postprocessing_defaults)
+    user_task: dict[str, Any] | None = None  # What reports know of a user's task.
+    tries_compile: bool = False  # Whether to find out if `torch.compile` works, even if all samples are stored.
+
+    @cached_property
+    def task(self) -> Task:
+        """The task of its outputs, without any of the user's code."""
+        return RecordedTask(self.gives, self.user_task) if self.user_task else task_of(self.gives)
 
     @property
     def passes(self) -> int:
@@ -74,10 +85,6 @@ class Sweep:
     def label(self, point: PointSpec) -> str:
         return " ".join(f"{key}={point.setting(key)}" for key in self.swept)
 
-    def tries_compile(self, point: PointSpec) -> bool:
-        """`verify` finds out once whether a long run will compile, even if all its samples are stored."""
-        return "verify" in self.experiment and point.name == self.points[-1].name
-
     def save(self) -> None:
         document = {"format": FORMAT, **asdict(self), "store": str(self.store)}
         del document["folder"]  # The folder may be moved.
@@ -110,5 +117,35 @@ def _point_spec(entry: dict[str, Any]) -> PointSpec:
     return PointSpec(**entry)
 
 
-def make_importable(paths: Sequence[str]) -> None:
-    sys.path.extend(path for path in paths if path not in sys.path)
+_MOVED = {
+    "noiseknob.evaluators.base.NoEvaluator": "noiseknob.tasks.common.NoEvaluator",
+    "noiseknob.evaluators.consistency.Consistency": "noiseknob.tasks.common.Consistency",
+    "noiseknob.tasks.segmentation.consistency.Consistency": "noiseknob.tasks.common.Consistency",
+    "noiseknob.tasks.diversity.Diversity": "noiseknob.tasks.common.Diversity",
+    "noiseknob.tasks.none.NoEvaluator": "noiseknob.tasks.common.NoEvaluator",
+    "noiseknob.evaluators.panoptic.PanopticQuality": "noiseknob.tasks.segmentation.panoptic.PanopticQuality",
+    "noiseknob.evaluators.vqascore.VQAScore": "noiseknob.tasks.generation.vqascore.VQAScore",
+    "noiseknob.evaluators.xiqe.XIQE": "noiseknob.tasks.generation.xiqe.XIQE",
+}
+
+
+def upgraded(point: dict[str, Any]) -> dict[str, Any]:
+    config = point["config"]
+    defaults = {"schedule": Schedule().settings(), "sampler": asdict(Sampler())}
+    for group, settings in defaults.items():
+        config[group] = settings | config[group]
+    evaluator = config["evaluator"]
+    evaluator["_target_"] = _MOVED.get(evaluator["_target_"], evaluator["_target_"])
+    if "count_th" in evaluator:
+        evaluator.setdefault("vote_th", 0.5)
+
+    defaults["dataset"] = {"haze": 0, "limit": None, "root": None}
+    defaults["evaluator"] = dict.fromkeys(("mask_th", "count_th", "overlap_th"))
+    off_default = [
+        f"{group}.{key}"
+        for group, settings in defaults.items()
+        for key, default in settings.items()
+        if config[group].get(key, default) != default and key != "name"
+    ]
+    takes = "prompt" if point["gives"] == "picture" else "image"
+    return {"takes": takes, "has_controls": point["is_baseline"], "off_default": off_default} | point

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +21,21 @@ from safetensors.numpy import save
 from noiseknob.errors import PointError
 from noiseknob.files import atomic, read_json, write, write_json
 from noiseknob.store.codec import suffix, text_to_vector
-from noiseknob.store.point_store import CONFIDENCE, ItemResult
+from noiseknob.store.keys import Item
+from noiseknob.sweeps.folder import is_made_from, move_to_replaced
 from noiseknob.sweeps.results import ControlScores
-from noiseknob.sweeps.sweep import FORMAT, PointSpec, Sweep, new_id
-from noiseknob.tasks.registry import task_of
+from noiseknob.sweeps.sweep import FORMAT, PointSpec, Sweep
 
 _PACKAGES = ("noiseknob", "torch", "diffusers", "transformers", "numpy", "pillow")
+
+
+class ItemResult(NamedTuple):
+    """What a point's folder keeps of one item."""
+
+    item: Item
+    output: bytes  # The packed prediction. It is empty for a blanked image.
+    score: bytes  # The evaluator's scores, as JSON.
+    confidence: bytes  # An ensemble's confidence in each label, as JSON.
 
 
 @cache
@@ -49,7 +58,7 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
     def __init__(self, sweep: Sweep, point: PointSpec, describe: Callable[[str], dict[str, Any]]) -> None:
         self.sweep, self.point, self.describe = sweep, point, describe
         self.folder = sweep.folder / "points" / f".{uuid.uuid4().hex}.partial"
-        self._loose_files = task_of(point.gives).loose_files
+        self._loose_files = point.task.loose_files
         names = ["scores", "details", *(["confidences"] if point.setting("sampler.ensemble") > 1 else [])]
         self._lines = {name: [""] * point.items for name in names}
         self._features: NDArray[np.float32] | None = None
@@ -80,7 +89,7 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
             self._add_features(row, text_to_vector(text))
         self._lines["details"][row] = json.dumps(score.pop("details", None), separators=(",", ":"))
         if "confidences" in self._lines:
-            self._lines["confidences"][row] = json.dumps(score.pop(CONFIDENCE, {}))
+            self._lines["confidences"][row] = result.confidence.decode()
         self._lines["scores"][row] = json.dumps(self.describe(result.item.id) | {"file": file} | score)
 
     def _add_features(self, row: int, vector: NDArray[np.float32]) -> None:
@@ -113,10 +122,7 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
         self.sweep.check_current()
         target = self.sweep.point_folder(self.point)
         if (target / "point.json").exists() and not self._same_as(target, facts):
-            kept = self.sweep.folder / "replaced" / new_id()
-            write(kept / "sweep.json", (self.sweep.folder / "sweep.json").read_bytes())
-            (kept / "points").mkdir()
-            target.rename(kept / "points" / target.name)
+            move_to_replaced(self.sweep.folder, [f"points/{target.name}"], copied=["sweep.json"])
         files = [path for path in self.folder.rglob("*") if path.is_file()]
         for path in sorted(files, key=lambda path: path.name == "point.json"):
             moved = target / path.relative_to(self.folder)
@@ -128,4 +134,5 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
         """Another precision, or a judge that was asked again, gives other results from the same settings."""
         earlier, scores = read_json(target / "point.json"), target / "scores.jsonl"
         same_scores = not scores.exists() or filecmp.cmp(scores, self.folder / scores.name, shallow=False)
-        return same_scores and all(earlier.get(fact) == facts[fact] for fact in ("precision", "made_from"))
+        same_precision = earlier.get("precision") == facts["precision"]
+        return same_scores and same_precision and is_made_from(earlier.get("made_from"), facts["made_from"])

@@ -1,103 +1,114 @@
-"""What an evaluator is, and what it is given. See docs/extending.md."""
+"""The evaluator interface, and the case that an evaluator scores. See docs/extending.md."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from noiseknob.datasets.selection import Items
 from noiseknob.errors import UserError
-from noiseknob.plugins.members import Members, is_count, is_name, is_own, several
+from noiseknob.plugins.members import Members, is_count, is_name, list_of
 from noiseknob.stats.metrics import Metric, SetScore
-from noiseknob.tasks.thresholds import VOTE_TH
 
-# Numbers by column, and None for a missing one. Also: "details", any plain data; "features", one vector for the
-# metrics over sets; and "judge", the name of the model that answered.
-Row = dict[str, Any]
+# One item's numbers by column, with None for a missing one. It may also hold "details", any plain data; "features",
+# one vector for the metrics over sets; and "judge", the name of the model that answered.
+ItemScores = dict[str, Any]
 MAX_SAMPLES = 100
 
 
 class Remember(Protocol):
-    def __call__(
-        self, key: Any, compute: Callable[[], Any], *, good: Callable[[Any], bool] | None = None, recheck: bool = True
-    ) -> Any:
-        """Plain data from the store, or computed and stored at once. A stored value that is not `good` is passed over.
+    """Keeps an evaluator's expensive results in the store."""
 
-        When noiseknob's code has changed, one value is computed again and compared, unless `recheck` is off.
+    def __call__(self, key: Any, compute: Callable[[], Any], *, good: Callable[[Any], bool] | None = None) -> Any:
+        """Return the plain data stored under `key`, or else compute it and store it at once.
+
+        A stored value for which `good` returns False is computed again.
         """
 
     def features(
         self, network: Any, keys: Sequence[Any], compute: Callable[[list[int]], Sequence[NDArray[Any]]]
     ) -> list[NDArray[Any]]:
-        """An array for each key, shared by all evaluators that name this network. `compute` gets places in `keys`."""
+        """Return an array for each key, shared by all evaluators that pass the same `network`.
+
+        `compute` gets the indices of the keys that are not stored.
+        """
 
 
 @dataclass
 class Case:
-    """One item to score."""
+    """One item to score.
+
+    Attributes:
+        id: The item's id.
+        output: The prediction.
+        clean_output: The prediction for the item without haze, if the evaluator `needs_clean`.
+        remember: Keeps expensive results in the store.
+        outputs: `output`, and further predictions under other noise, up to the evaluator's `needs_samples`.
+        dataset_info: The members of the data set that the task asks for, such as `depth_range`.
+    """
 
     id: str
     output: NDArray[Any]
-    clean_output: NDArray[Any] | None  # The output for the item without haze, if the evaluator `needs_clean`.
+    clean_output: NDArray[Any] | None
     remember: Remember
-    items: Items
-    haze: float
-    outputs: Sequence[NDArray[Any]] = ()  # `output`, and as many more under other noise as `needs_samples` asks for.
-    gives: str = ""  # The model's kind of output.
+    _read_input: Callable[[], Any]
+    _read_truth: Callable[[], Any]
+    outputs: Sequence[NDArray[Any]] = ()
+    dataset_info: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def input(self) -> Any:
-        return self.items.input(self.id, self.haze)
+        """The input image as the model got it, or the prompt."""
+        return self._read_input()
 
     @cached_property
     def truth(self) -> Any:
-        return self.items.truth(self.id)
+        """The ground truth."""
+        return self._read_truth()
 
 
 class Evaluator:
-    """The members of an evaluator's class, checked, with their defaults filled in."""
+    """The checked members of an evaluator, with their defaults filled in. `task` is that of the model's output."""
 
-    def __init__(self, instance: Any, gives: str) -> None:
-        # One choice may stand for an evaluator for each kind of output.
-        instance = Members("evaluator", instance).built_in("for_model", lambda gives: instance)(gives)
-        members = Members("evaluator", instance)
-        self.is_own = is_own(type(instance).__module__)
+    def __init__(self, instance: Any, task: Any) -> None:
+        if for_task := Members("evaluator", instance).shortcut("for_task", "task", of="score"):
+            instance = for_task(task)
+        self.instance, members = instance, Members("evaluator", instance)
+
         takes = members.value("takes", _names_outputs, "what the model must give, or None for anything")
         self.takes: tuple[str, ...] = (takes,) if isinstance(takes, str) else tuple(takes or ())  # Empty: anything.
-        self.needs: Set[str] = set(members.value("needs", several(is_name), 'a set of names, such as {"panoptic"}'))
-        metrics = several(lambda metric: isinstance(metric, Metric))
-        self.metrics: Sequence[Metric] = members.value("metrics", metrics, 'a list such as [Metric("abs_rel")]')
-        if len({metric.name for metric in self.metrics}) < len(self.metrics):
-            raise UserError(f"{members.owner} has two `metrics` of one name; rename one")
-        self.score: Callable[[Case], Row] = members.method("score", "case")
-        self.counts: Sequence[str] = members.value("counts", several(is_name), "a list of columns", ())
+        self.needs: Set[str] = set(members.value("needs", list_of(is_name), 'a set of names, such as {"panoptic"}'))
+        self.reads_truth = bool(members.choice("reads_truth", (True, False), True))
         self.needs_clean = bool(members.choice("needs_clean", (True, False), False))
         self.needs_samples: int = members.value(
             "needs_samples", lambda count: is_count(count) and count <= MAX_SAMPLES, f"from 1 to {MAX_SAMPLES}", 1
         )
-        self.check: Callable[[bool], None] = members.method("check", "fetch", default=lambda fetch: None)
-        self.prepare: Callable[[str], None] = members.method("prepare", "device", default=lambda device: None)
-        self.fingerprint: Callable[[], Any] | None = members.method("fingerprint", default=None)
+        metrics = list_of(lambda metric: isinstance(metric, Metric))
+        self.metrics: Sequence[Metric] = members.value("metrics", metrics, 'a list such as [Metric("abs_rel")]')
+        if len({metric.name for metric in self.metrics}) < len(self.metrics):
+            raise UserError(f"{members.owner} has two `metrics` of one name; rename one")
+        self.counts: Sequence[str] = members.value("counts", list_of(is_name), "a list of columns", ())
+        self.judge_name: str | None = members.value("judge_name", is_name, "a name", None)
+        self.scoring_threads: int = members.value("scoring_threads", is_count, "a count", 1)
+
+        self.score: Callable[[Case], ItemScores] = members.method("score", "case")
+        self.score_batch: Callable[[Sequence[Case]], Sequence[ItemScores]] | None
+        self.score_batch = members.shortcut("score_batch", "cases", of="score")
         self.score_set: Callable[[NDArray[Any], Remember], Mapping[str, SetScore | float | None]] | None = None
         if any(metric.over_set for metric in self.metrics):
             self.score_set = members.method("score_set", "features", "remember")
+        elif "score_set" in vars(type(instance)):
+            raise UserError(f"{members.owner} has `score_set`, but no SetMetric among its `metrics`; add one")
 
-        self.thresholds: Mapping[str, float] = members.built_in("thresholds", {})
-        self.vote_th: float = members.built_in("vote_th", VOTE_TH)
-        # From the thresholds in force to ever stricter values of each, under which a baseline is scored too.
-        self.controls: Callable[[Mapping[str, float]], dict[str, list[float]]]
-        self.controls = members.built_in("controls", lambda thresholds: {})
-        self.judge: str | None = members.built_in("judge", None)
-        self.threads: int = members.built_in("threads", 1)
-        # Scores a batch at once, in place of `score`.
-        self.score_batch: Callable[[Sequence[Case]], Sequence[Row]] | None = members.built_in("score_batch", None)
-        # Whether a stored row may be served. It is also called where `prepare` has not been.
-        self.still_good: Callable[[Row], bool] | None = members.built_in("still_good", None)
-        # Hashes what `score_set` reads besides the features, such as a folder of reference pictures.
-        self.reference_key: Callable[[], Any] = members.built_in("reference_key", lambda: None)
+        self.check: Callable[[bool], None] = members.method("check", "fetch", default=lambda fetch: None)
+        self.prepare: Callable[[str], None] = members.method("prepare", "device", default=lambda device: None)
+        self.fingerprint: Callable[[], Any] | None = members.method("fingerprint", default=None)
+        self.reference_key: Callable[[], Any] = members.hook("reference_key", default=lambda: None)
+        self.still_good: Callable[[ItemScores], bool] | None = members.hook("still_good", "scores")
+        self.controls: Callable[[Mapping[str, float]], Mapping[str, Sequence[float]]]
+        self.controls = members.hook("controls", "thresholds", default=lambda thresholds: {})
 
 
 def _names_outputs(takes: Any) -> bool:
-    return takes is None or is_name(takes) or several(is_name)(takes)
+    return takes is None or is_name(takes) or list_of(is_name)(takes)

@@ -21,9 +21,9 @@ import noiseknob
 from noiseknob.datasets.base import IdMap, unlabelled
 from noiseknob.datasets.coco import coco
 from noiseknob.models.ldmseg.network import LATENT_SCALE, build_decoder, build_unet, read_checkpoint
-from noiseknob.models.segmenter import square_pixels
+from noiseknob.models.pixels import square_pixels
 from noiseknob.tasks.segmentation.matching import overlaps
-from noiseknob.tasks.segmentation.official import official_counts
+from noiseknob.tasks.segmentation.panoptic import official_counts
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.float16 if DEVICE.type == "cuda" else torch.float32

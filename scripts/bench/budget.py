@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from noiseknob.analysis.comparison import Comparison
 from noiseknob.datasets.base import IdMap
-from noiseknob.reports.compare import Comparison
 from noiseknob.stats.bootstrap import Interval, metric_difference
 from noiseknob.stats.metrics import Floats
-from noiseknob.stats.racing import race, round_sizes
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 from noiseknob.tasks.segmentation.merge import merge as merge_segments
 from noiseknob.tasks.segmentation.panoptic import METRICS
+from noiseknob.tune.race import race, round_sizes
 from scripts.bench.fixtures import COLS, ROWS
 from scripts.bench.timing import Bench, median_ms
 

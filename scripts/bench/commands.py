@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
+from noiseknob.analysis.comparison import Comparison
 from noiseknob.datasets.ade20k import ChallengeLabels
 from noiseknob.datasets.haze import add_haze
-from noiseknob.reports.compare import Comparison
 from noiseknob.sweeps.sweep import Sweep
 from scripts.bench import fixtures
 from scripts.bench.timing import LAMS, NOISEKNOB, Bench, median_ms, sweep
@@ -83,7 +83,8 @@ def submit(bench: Bench) -> Iterator[str]:
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, env=os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
         ) as run:
-            assert run.stdout and run.stdout.readline().startswith(b"Submitted")
+            assert run.stdout
+            assert run.stdout.readline().startswith(b"Submitted")
             run.kill()
         yield f"submitting 8 points of {label}: {time.perf_counter() - start:.1f} s (target: 3 s)"
 

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from noiseknob.errors import NotFinite
-from noiseknob.execution.engine import Engine
-from noiseknob.execution.placement import COMPILES, Runtime
 from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import LDMSeg
+from noiseknob.run.engine import LoopEngine
+from noiseknob.run.placement import COMPILES, Runtime
+from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES
@@ -89,12 +90,14 @@ def precision(bench: Bench) -> Iterator[Row]:
     pictures, shape = [fixtures.photo(number) for number in range(2)], (fixtures.ROWS, fixtures.COLS)
     model = Model(LDMSeg(checkpoint, str(base), side))
     stock = StockLDMSeg(str(checkpoint), str(base), torch.float16, side)
-    engine_in = functools.cache(lambda dtype: Engine(model, DEVICE, dtype, torch.get_num_threads()))
+    engine_in = functools.cache(lambda dtype: LoopEngine(model, DEVICE, dtype, torch.get_num_threads()))
 
     def ours(schedule: Schedule, dtype: str) -> tuple[np.ndarray, np.ndarray]:
         engine = engine_in(dtype)
         conditions = [engine.encode(picture) for picture in pictures]
-        latents = np.concatenate([x for x, _ in engine.sample([sampler.seed] * 2, conditions, schedule, sampler, 2)])
+        latents = np.concatenate(
+            [x for x, _ in engine.sample([sampler.seed] * 2, conditions, SamplingOptions(schedule, sampler, 2))]
+        )
         return latents, np.array([engine.decode(x, shape, [model.thresholds])[0] for x in latents])
 
     def gap(result: tuple[np.ndarray, np.ndarray], exact: tuple[np.ndarray, np.ndarray]) -> str:

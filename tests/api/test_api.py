@@ -60,9 +60,11 @@ def scorer(factor, guard=None):
 
 def test_a_sweep_gives_the_commands_table_and_prints_nothing(run, capsys):
     table = noiseknob.sweep(SMALL | {"schedule": {"lam": np.arange(1.0, 1.25, 0.1)}, "paths.out": Path("2027_01")})
-    assert capsys.readouterr().out == "" and table["schedule.lam"].tolist() == [1.0, 1.1, 1.2]
+    assert capsys.readouterr().out == ""
+    assert table["schedule.lam"].tolist() == [1.0, 1.1, 1.2]
     result = run("-m", "schedule.lam=1.0,1.1,1.2", "sampler.steps=2", "dataset.limit=2")
-    assert result.work("sampled") == 0 and result.column("pq") == table["pq"].tolist()
+    assert result.work("sampled") == 0
+    assert result.column("pq") == table["pq"].tolist()
     assert table.attrs["folder"] == str(Path("2027_01").absolute())
     assert "schedule.lam=1.0,1.1,1.2" in Sweep.open(Path("2027_01")).command
 
@@ -104,7 +106,8 @@ def test_a_class_from_a_function_or_from_exec_is_never_stale():
         table = noiseknob.sweep(SMALL | {"evaluator": scorer(factor), "evaluator.offset": [0, 10]})
         assert table["area"].tolist() == [factor, factor + 10]
     table = noiseknob.sweep(SMALL | {"evaluator": [scorer(3), scorer(4)]})
-    assert table["area"].tolist() == [3, 4] and table["evaluator"].tolist() == ["Area", "Area_"]
+    assert table["area"].tolist() == [3, 4]
+    assert table["evaluator"].tolist() == ["Area", "Area_"]
 
     names = {"Base": scorer(0), "__name__": __name__}
     for value in (5, 6):
@@ -159,7 +162,9 @@ def test_the_callers_process_is_left_as_it_was(photo):
 def test_predict_gives_what_a_sweep_on_the_photo_gives(photo):
     settings = FAST | {"schedule.lam": 1.3, "dataset.haze": 0.05, "evaluator.count_th": 4}
     ids = noiseknob.predict(photo, settings)
-    assert not Path("outputs").exists() and ids.flags.writeable and len(np.unique(ids)) > 1
+    assert not Path("outputs").exists()
+    assert ids.flags.writeable
+    assert len(np.unique(ids)) > 1
     on_folder = {"dataset": "folder", "dataset.root": "photos", "evaluator": "none", "logger": "none"}
     for store in ("home/store", "other"):
         table = noiseknob.sweep(on_folder | settings | {"paths.cache": store})
@@ -173,7 +178,8 @@ def test_predict_gives_what_a_sweep_on_the_photo_gives(photo):
         image.getexif()[0x0112] = 6
         image.crop((0, 0, 40, 24)).save("turned.jpg", exif=image.getexif())
     turned = [noiseknob.predict(given, FAST) for given in ("turned.jpg", Image.open("turned.jpg"))]
-    assert turned[0].shape == (40, 24) and np.array_equal(*turned)
+    assert turned[0].shape == (40, 24)
+    assert np.array_equal(*turned)
 
 
 def test_a_second_predict_loads_nothing_again_unless_the_weights_change(photo, monkeypatch):
@@ -186,7 +192,8 @@ def test_a_second_predict_loads_nothing_again_unless_the_weights_change(photo, m
     noiseknob.predict(np.zeros((20, 30, 3), np.uint8), settings | {"schedule.lam": 1.3})
     assert len(loads) == 1
     save_file({name: 0.5 * tensor for name, tensor in load_file(WEIGHTS).items()}, "weights.safetensors")
-    assert not np.array_equal(noiseknob.predict(photo, settings), first) and len(loads) == 2
+    assert not np.array_equal(noiseknob.predict(photo, settings), first)
+    assert len(loads) == 2
 
 
 @pytest.mark.parametrize(
@@ -218,7 +225,8 @@ def test_the_command_writes_overlays_and_overwrites_nothing(cli, photo):
     assert Path("photos/a.overlay.png").read_bytes() == mine
     assert np.array_equal(Image.open("photos/a-2.ids.png"), noiseknob.predict(photo, FAST))
     overlay = np.asarray(Image.open("photos/a-2.overlay.png"))
-    assert overlay.shape == np.asarray(Image.open(photo)).shape and overlay.mean() > 40
+    assert overlay.shape == np.asarray(Image.open(photo)).shape
+    assert overlay.mean() > 40
 
     assert cli("predict", "photos", "-m", "schedule.lam=1,1.3", "sampler.steps=2", "runtime.threads=1").status == 0
     stems = {path.name.removesuffix(".ids.png") for path in Path("outputs").rglob("*.ids.png")}
@@ -229,10 +237,13 @@ def test_the_command_refuses_a_missing_photo_and_fails_with_its_model(cli, photo
     cli("predict", "schedule.lam=1.3").refused("name a photo")
     cli("predict", photo, "b.jpg").refused("b.jpg")
     result = cli("predict", photo, "-cd", PLUGINS, "model=troubled", "model.fault=raise")
-    assert result.status == 1 and "ZeroDivisionError" in result.err and not Path("outputs").exists()
+    assert result.status == 1
+    assert "ZeroDivisionError" in result.err
+    assert not Path("outputs").exists()
 
 
 @pytest.mark.slow
 def test_predict_with_ldmseg(tiny, photo):
     ids = noiseknob.predict(Image.open(photo).convert("P"), [*tiny, "sampler.steps=1", "evaluator.count_th=1"])
-    assert ids.shape == Image.open(photo).size[::-1] and ids.any()
+    assert ids.shape == Image.open(photo).size[::-1]
+    assert ids.any()

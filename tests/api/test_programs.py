@@ -34,7 +34,9 @@ wandb.sweep, wandb.agent = lambda search, project: search, agent
 def python(source, *arguments):
     Path("program.py").write_text(source)
     done = subprocess.run([sys.executable, "program.py", *arguments], capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0 and "Warning" not in done.stderr and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "Warning" not in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     return done.stdout
 
 
@@ -53,9 +55,11 @@ for cell in {[CONTROLLER, *cells, checks]!r}:
     InteractiveShell.instance().run_cell(cell).raise_error()
 """)
     logged = [path.read_bytes() for path in sorted(Path("wandb").glob("offline-run-*/*.wandb"))]
-    assert len(logged) == 2 and all(b"pq" in content for content in logged)
+    assert len(logged) == 2
+    assert all(b"pq" in content for content in logged)
     commands = " ".join(path.read_text() for path in Path("outputs").rglob("sweep.json"))
-    assert '"schedule.lam=1.6"' in commands and '"schedule.lam=1.5"' in commands
+    assert '"schedule.lam=1.6"' in commands
+    assert '"schedule.lam=1.5"' in commands
 
 
 def test_a_script_without_a_guard_runs_once_with_its_classes_in_the_workers():

@@ -57,7 +57,8 @@ def test_coco_is_unpacked_where_the_data_set_looks(cli, run, hosted, tmp_path, m
     )
     monkeypatch.setattr(downloads, "COCO", list(map(hosted, downloads.COCO, (photos, annotations))))
     result = cli("download", "coco")
-    assert result.status == 0 and "CC BY 4.0" in result.out
+    assert result.status == 0
+    assert "CC BY 4.0" in result.out
     assert sorted(path.name for path in (tmp_path / "home/data/coco").iterdir()) == ["annotations", "val2017"]
     assert run("dataset=coco").column("items") == [3]
     monkeypatch.setattr(downloads, "COCO", [hosted(source, b"") for source in downloads.COCO])
@@ -71,7 +72,9 @@ def test_a_good_checkpoint_replaces_a_saved_web_page(cli, hosted, reference, tmp
     monkeypatch.setattr(downloads, "LDMSEG", hosted(downloads.LDMSEG, content, checksum=False))
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, allow_patterns: f"hub/{name}")
     result = cli("download", "ldmseg")
-    assert "non-commercial" in result.out and "stable-diffusion-v1-4" in result.out and path.read_bytes() == content
+    assert "non-commercial" in result.out
+    assert "stable-diffusion-v1-4" in result.out
+    assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,8 @@ def test_a_good_checkpoint_replaces_a_saved_web_page(cli, hosted, reference, tmp
 def test_a_bad_download_leaves_no_file(cli, hosted, tmp_path, monkeypatch, content, headers, cause):
     monkeypatch.setattr(downloads, "LDMSEG", hosted(downloads.LDMSEG, content, checksum=False, **headers))
     result = cli("download", "ldmseg")
-    assert result.status == 2 and cause in result.err.splitlines()[-1]
+    assert result.status == 2
+    assert cause in result.err.splitlines()[-1]
     assert not list(tmp_path.glob("home/weights/*"))
 
 
@@ -93,7 +97,8 @@ def test_a_wrong_checksum_leaves_no_file(cli, hosted, tmp_path, monkeypatch):
     monkeypatch.setattr(
         downloads, "COCO", [replace(hosted(downloads.COCO[0], zipped({"val2017/a": b""})), sha256="0" * 64)]
     )
-    assert "checksum" in cli("download", "coco").err and not list(tmp_path.glob("home/data/coco/*"))
+    assert "checksum" in cli("download", "coco").err
+    assert not list(tmp_path.glob("home/data/coco/*"))
 
 
 @pytest.mark.parametrize(
@@ -110,8 +115,10 @@ def test_members_that_point_outside_are_refused(cli, hosted, tmp_path, monkeypat
     monkeypatch.setattr(downloads, "ADE20K_IMAGES", hosted(downloads.ADE20K_IMAGES, zipped(members)))
     monkeypatch.setattr(downloads, "ADE20K_INSTANCES", hosted(downloads.ADE20K_INSTANCES, tar))
     result = cli("download", "ade20k")
-    assert result.status == 2 and "outside" in result.err.splitlines()[-1]
-    assert not list(tmp_path.rglob("escaped")) and not list(tmp_path.rglob("annotations_instance"))
+    assert result.status == 2
+    assert "outside" in result.err.splitlines()[-1]
+    assert not list(tmp_path.rglob("escaped"))
+    assert not list(tmp_path.rglob("annotations_instance"))
 
 
 @pytest.mark.slow
@@ -120,7 +127,8 @@ def test_members_that_point_outside_are_refused(cli, hosted, tmp_path, monkeypat
 )
 def test_hub_files_are_fetched_by_id(cli, words):
     result = cli("download", *words.split())
-    assert result.status == 0 and "snapshots" in result.out
+    assert result.status == 0
+    assert "snapshots" in result.out
 
 
 def tar_of(members, mode="w"):
@@ -142,9 +150,11 @@ def test_cifar10_becomes_pngs_by_class_or_nothing(cli, hosted, tmp_path, monkeyp
         monkeypatch.setattr(downloads, "CIFAR10", hosted(source, tar_of({source.members[0]: content}, "w:gz")))
         return cli("download", "cifar10")
 
-    assert "cut off" in download(batch[:-1]).err and not (folder / "test").exists()
+    assert "cut off" in download(batch[:-1]).err
+    assert not (folder / "test").exists()
     (folder / source.members[0]).unlink()
-    assert download(batch).status == 0 and [path.name for path in folder.iterdir()] == ["test"]
+    assert download(batch).status == 0
+    assert [path.name for path in folder.iterdir()] == ["test"]
     for name, picture in zip(("cat/00000", "truck/00001", "cat/00002"), planes, strict=True):
         assert np.array_equal(Image.open(folder / f"test/{name}.png"), picture.transpose(1, 2, 0))
     assert download(b"").status == 0  # Nothing is fetched again.

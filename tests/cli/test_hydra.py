@@ -13,8 +13,7 @@ from conftest import COMMAND, QUICK
 from noiseknob.cli.main import main
 from noiseknob.config.compose import compose
 from noiseknob.errors import UserError
-from noiseknob.execution.components import Components
-from noiseknob.execution.point import normalise
+from noiseknob.run.point import Components
 
 pytestmark = pytest.mark.usefixtures("no_page")
 GLOBAL = "# @package _global_\n"
@@ -36,7 +35,7 @@ def composed(*overrides):
 
 def values(key, *overrides):
     group, name = key.split(".")
-    return [normalise(point, Components())[group][name] for point in composed(*overrides).points]
+    return [Components().normalise(point)[group][name] for point in composed(*overrides).points]
 
 
 @pytest.mark.parametrize(
@@ -115,9 +114,11 @@ def test_hydras_names_and_interpolations_work():
         *("hydra.job.name=mine", "schedule.lam=1,2", "hydra.job.chdir=False", "hydra/job_logging=none"),
         *("hydra.output_subdir=null", "+hydra.sweeper.params={sampler.seed:'1,2'}"),
     )
-    assert request.paths.out == Path("mine/schedule.lam=1,2").absolute() and len(request.points) == 4
+    assert request.paths.out == Path("mine/schedule.lam=1,2").absolute()
+    assert len(request.points) == 4
     launcher = composed("hydra/launcher=submitit_local", "hydra.launcher.name=1_0", "hydra.sweep.dir=out").launcher
-    assert launcher.parameters["name"] == "1_0" and launcher.logs.startswith(str(Path("out").absolute()))
+    assert launcher.parameters["name"] == "1_0"
+    assert launcher.logs.startswith(str(Path("out").absolute()))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,8 @@ def test_ranges_are_exact(typed, expected):
 def test_a_path_stays_as_typed(name):
     here = Path.cwd()
     request = composed(f"paths.out={name}", f"paths.cache={name}", f"logger.project={name}")
-    assert request.paths.out == request.paths.cache == here / name and request.logger.project == name
+    assert request.paths.out == request.paths.cache == here / name
+    assert request.logger.project == name
     assert composed(f"hydra.run.dir={name}").paths.out == here / name
 
 
@@ -166,7 +168,7 @@ def test_a_plug_in_gets_text_where_it_asks_for_it_and_numbers_elsewhere():
         "    def __init__(self, rate, bare=None, name: str = '', many: list[Path] = (), size: int = 0): ...\n"
     )
     typed = "dataset=1_0", "dataset.bare=2024_06_01", "dataset.name=1.10", "dataset.many=[1_0,2]", "dataset.size=1_000"
-    spec = normalise(composed(*typed).points[0], Components())["dataset"]
+    spec = Components().normalise(composed(*typed).points[0])["dataset"]
     many = [str(Path(name).absolute()) for name in ("1_0", "2")]
     assert [spec[key] for key in ("rate", "bare", "name", "many", "size")] == [0.1, "2024_06_01", "1.10", many, 1000]
 
@@ -183,7 +185,8 @@ def test_the_baseline_is_found_by_a_ranges_value_and_by_a_typed_path(run, cli):
     result = run("-m", "model.checkpoint=20240601,2024_06_01", "dataset.limit=1", "sampler.steps=1")
     report = cli("report", result.folder, "--baseline", "model.checkpoint=2024_06_01")
     (compared,) = [line for line in report.out.partition("Difference")[2].splitlines() if "+0.00" in line][:1]
-    assert "20240601" in compared and "2024_06_01" not in compared
+    assert "20240601" in compared
+    assert "2024_06_01" not in compared
 
 
 def test_the_users_file_wins_in_every_group_but_their_main_config_is_left_alone():
@@ -222,22 +225,27 @@ def test_a_key_goes_to_the_swept_choices_that_have_it():
     mine(experiment__two=GLOBAL + "experiment: {sweeps: [['evaluator=vqascore,diversity']]}")
     for sweep in ("experiment=two", "evaluator=vqascore,diversity"):
         judged, spread = (p["evaluator"] for p in composed(sweep, "evaluator.judge=a", "evaluator.samples=3").points)
-        assert (judged["judge"], spread["samples"]) == ("a", 3) and "judge" not in spread and "samples" not in judged
+        assert (judged["judge"], spread["samples"]) == ("a", 3)
+        assert "judge" not in spread
+        assert "samples" not in judged
         with pytest.raises(UserError, match=r"did you mean evaluator\.judge"):
             composed(sweep, "evaluator.jugde=a")
 
 
 def test_such_a_key_is_no_column(run):
     result = run("-m", "evaluator=panoptic,none", "evaluator.backend=builtin", "dataset.limit=1", "sampler.steps=1")
-    assert "evaluator" in result.rows[0] and "evaluator.backend" not in result.rows[0]
+    assert "evaluator" in result.rows[0]
+    assert "evaluator.backend" not in result.rows[0]
 
 
 def test_the_config_is_printed_as_written_or_resolved(cli):
     written, resolved = (cli("run", "dataset=coco", "--cfg", "job", *more).out for more in ([], ["--resolve"]))
-    assert "${noiseknob:home}" in written and "${" not in resolved
+    assert "${noiseknob:home}" in written
+    assert "${" not in resolved
     assert yaml.safe_load(resolved)["dataset"]["root"] == f"{os.environ['NOISEKNOB_HOME']}/data/coco"
     own = yaml.safe_load(cli("run", "hydra/launcher=a100_gpu", "paths.out=out", "-c", "hydra", "--resolve").out)
-    assert list(own) == ["hydra"] and own["hydra"]["launcher"]["submitit_folder"].startswith("out/")
+    assert list(own) == ["hydra"]
+    assert own["hydra"]["launcher"]["submitit_folder"].startswith("out/")
     assert "root: ???" in cli("run", "dataset=folder", "--cfg", "all").out
 
 

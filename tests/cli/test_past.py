@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from conftest import PLUGINS, QUICK, ROOT, stored_keys
 
-from noiseknob.config.command import without_secrets
+from noiseknob.config.secrets import without_secrets
 from noiseknob.sweeps.folder import claim
 from noiseknob.sweeps.sweep import Sweep
 
@@ -38,15 +38,19 @@ def test_ls_shows_when_what_state_and_best(cli, run):
         listing = cli("ls")
 
     line, (best, lam) = line_of(listing, "out0"), max(zip(good.column("pq"), good.column("schedule.lam"), strict=True))
-    assert line.startswith(time.strftime("%Y-")) and " finished " in line and "-m schedule.lam=1,3" in line
+    assert line.startswith(time.strftime("%Y-"))
+    assert " finished " in line
+    assert "-m schedule.lam=1,3" in line
     assert f"pq {best:.2f} at lam={lam}" in line
     assert " failed 1/2 " in line_of(listing, failed.folder.name)
     assert " stopped 1/2 " in line_of(listing, "outputs/day/stopped")
     assert " running " in line_of(listing, "outputs/day/running")
-    assert listing.status == 0 and "damaged" in listing.err
+    assert listing.status == 0
+    assert "damaged" in listing.err
 
     shutil.rmtree(failed.folder)
-    assert "failed" not in cli("ls").out and "out0" not in cli("ls", "outputs").out
+    assert "failed" not in cli("ls").out
+    assert "out0" not in cli("ls", "outputs").out
 
 
 def test_a_point_that_had_finished_and_now_fails_fails_the_command(cli, run, monkeypatch):
@@ -54,7 +58,8 @@ def test_a_point_that_had_finished_and_now_fails_fails_the_command(cli, run, mon
     shutil.rmtree(STORE)
     monkeypatch.setattr("noiseknob.models.mini.model.Mini.load", lambda self, device, dtype: 1 / 0)
     result = run("paths.out=same", *TINY, ok=False)
-    assert result.status == 1 and "ZeroDivisionError" in result.err
+    assert result.status == 1
+    assert "ZeroDivisionError" in result.err
     assert " failed " in line_of(cli("ls"), "same")
 
 
@@ -62,7 +67,8 @@ def test_report_names_no_table_that_it_did_not_write(cli, run):
     folder = run(*TROUBLED, "model.fault=raise", ok=False).folder
     (folder / "table.md").write_text("mine")
     result = cli("report", folder)
-    assert result.status == 1 and "Tables" not in result.out
+    assert result.status == 1
+    assert "Tables" not in result.out
 
 
 def test_the_command_is_recorded_without_secrets(run, monkeypatch):
@@ -80,7 +86,9 @@ def test_the_command_is_recorded_without_secrets(run, monkeypatch):
         "+model.other=sk-0123456789",
     ]
     recorded = " ".join(without_secrets(secrets))
-    assert "hush" not in recorded and "sk-0" not in recorded and "size:1" in recorded
+    assert "hush" not in recorded
+    assert "sk-0" not in recorded
+    assert "size:1" in recorded
 
 
 @pytest.fixture
@@ -93,15 +101,20 @@ def test_store_shows_sizes_and_prunes_only_when_told(cli, run, two_models, monke
     rows = [line.split() for line in cli("store").out.splitlines()]
     assert {("mini", "samples"), ("mini", "scores"), ("troubled", "samples")} <= {tuple(row[:2]) for row in rows}
     size = sum(path.stat().st_size for path in STORE.rglob("*.safetensors"))
-    assert rows[-1][0] == "total" and float(rows[-1][1].removesuffix("kB")) == pytest.approx(size / 1000, rel=0.01)
+    assert rows[-1][0] == "total"
+    assert float(rows[-1][1].removesuffix("kB")) == pytest.approx(size / 1000, rel=0.01)
 
     prune = ["store", "--prune", "--model", "troubled", "--stage", "samples"]
     unasked = cli(*prune)
-    assert unasked.status == 2 and "--yes" in unasked.err and "troubled" in unasked.out and "mini" not in unasked.out
+    assert unasked.status == 2
+    assert "--yes" in unasked.err
+    assert "troubled" in unasked.out
+    assert "mini" not in unasked.out
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
     for answer, left in (("", 4), ("no", 4), ("y", 2)):
         monkeypatch.setattr("builtins.input", lambda question, answer=answer: answer)
-        assert cli(*prune).status == 0 and len(stored_keys(STORE, "samples")) == left
+        assert cli(*prune).status == 0
+        assert len(stored_keys(STORE, "samples")) == left
     assert len(stored_keys(STORE, "encodings")) == 4
     assert run(*TINY, "evaluator.count_th=7").work("sampled") == 0
     assert "mini, troubled" in cli("store", "--prune", "--yes", "--model", "mimi").err
@@ -114,25 +127,28 @@ def test_age_is_the_time_since_a_sweep_used_it(cli, run, two_models):
     assert "Nothing" in cli("store", "--prune", "--yes", "--older-than", "50").out
     assert cli("store", "--prune", "--yes", "--older-than", "30").status == 0
     left = cli("store").out
-    assert "troubled" not in left and len(stored_keys(STORE, "samples")) == 2
+    assert "troubled" not in left
+    assert len(stored_keys(STORE, "samples")) == 2
 
 
 def test_pruning_deletes_nothing_but_the_stores_shelves(cli, run):
     result = run(*TINY)
-    (shelf,) = STORE.glob("v1/samples/*")
-    shutil.copytree(shelf, "elsewhere")
-    (shelf.parent / ("0" * 32)).symlink_to(Path("elsewhere").absolute())
-    kept = [shelf / "notes.txt", STORE / "v1/mine.safetensors", STORE / "mine.safetensors"]
+    (cache,) = STORE.glob("v1/samples/*")
+    shutil.copytree(cache, "elsewhere")
+    (cache.parent / ("0" * 32)).symlink_to(Path("elsewhere").absolute())
+    kept = [cache / "notes.txt", STORE / "v1/mine.safetensors", STORE / "mine.safetensors"]
     for path in kept:
         path.write_text("mine")
     kept += [*Path("elsewhere").iterdir(), result.point() / "scores.jsonl"]
     assert cli("store", "--prune", "--yes").status == 0
-    assert all(path.exists() for path in kept) and "empty" in cli("store").out
+    assert all(path.exists() for path in kept)
+    assert "empty" in cli("store").out
 
 
 def test_the_first_releases_folders_and_store_are_listed(cli):
-    with tarfile.open(ROOT / "tests/fixtures/format1.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests/fixtures/release-0.1.0.tar.xz") as archive:
         archive.extractall("old", filter="data")
     sweeps, listing = list(Path("old").rglob("sweep.json")), cli("ls", "old")
-    assert listing.out.count(" finished ") == len(sweeps) > 0 and "model=mini dataset=scenes" in listing.out
+    assert listing.out.count(" finished ") == len(sweeps) > 0
+    assert "model=mini dataset=scenes" in listing.out
     assert "unknown" in cli("store", "--cache", next(Path("old").rglob("v1")).parent).out

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.usefixtures("no_page")
 def test_results_keep_the_order_typed_and_subtract_the_matching_baseline(run):
     result = run("-m", "dataset.haze=0.1,0", "schedule.lam=1.3,1")
     assert list(result.rows[0])[:11] == "schedule.lam dataset.haze items pq sq rq precision recall tp fp fn".split()  # noqa: SIM905
-    assert result.column("schedule.lam") == [1.3, 1, 1.3, 1] and result.column("dataset.haze") == [0.1, 0.1, 0, 0]
+    assert result.column("schedule.lam") == [1.3, 1, 1.3, 1]
+    assert result.column("dataset.haze") == [0.1, 0.1, 0, 0]
     pq = result.column("pq")
     assert result.column("delta_pq") == pytest.approx([pq[0] - pq[1], 0, pq[2] - pq[3], 0])
     assert result.column("delta_pq_low")[1] == result.column("delta_pq_high")[1] == 0
@@ -23,7 +24,8 @@ def test_results_keep_the_order_typed_and_subtract_the_matching_baseline(run):
     assert sum(row["tp"] for row in result.scores()) == tp
     assert json.loads((result.point() / "config.json").read_text())["schedule"]["lam"] == 1.3
     assert "torch" in json.loads((result.point() / "point.json").read_text())["versions"]
-    assert "synthetic" in result.out and result.out.strip().endswith("model=ldmseg dataset=coco")
+    assert "synthetic" in result.out
+    assert result.out.strip().endswith("model=ldmseg dataset=coco")
 
 
 def test_without_a_baseline_the_differences_are_empty(run):
@@ -86,8 +88,10 @@ def test_a_comma_in_a_path_is_no_sweep(run, tmp_path, no_page):
 
 def test_non_finite_latents_stop_the_point_and_are_not_stored(run, tmp_path):
     result = run("-m", "-cd", PLUGINS, "model=troubled", "model.fault=nan,none", ok=False)
-    assert result.status == 1 and "model.fault=nan failed: the latents are not finite" in result.err
-    assert result.column("pq")[0] is None and result.column("pq")[1] > 0
+    assert result.status == 1
+    assert "model.fault=nan failed: the latents are not finite" in result.err
+    assert result.column("pq")[0] is None
+    assert result.column("pq")[1] > 0
     assert len(list(tmp_path.glob("home/store/v1/samples/*"))) == 1
 
 
@@ -115,7 +119,8 @@ def test_a_reused_folder_keeps_the_earlier_table(run, tmp_path):
 def test_experiments_run_on_mini_without_published_figures(run, name, points):
     result = run(f"+experiment={name}", "model=mini", "dataset=scenes", "dataset.limit=2", "sampler.steps=2")
     assert result.column("items") == [2] * points
-    assert "published" not in result.out and not any("published" in key for key in result.rows[0])
+    assert "published" not in result.out
+    assert not any("published" in key for key in result.rows[0])
 
 
 @pytest.mark.parametrize(

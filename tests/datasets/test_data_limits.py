@@ -26,7 +26,7 @@ for target, settings, limit in json.loads(sys.argv[1]):
     try:
         dataset = Dataset(build("dataset", {"_target_": f"noiseknob.datasets.{target}", **settings}))
         items = Items(dataset, Selection(limit))
-        items.input(items.ids[0]), items.truth(items.ids[0])
+        dataset.input(items.ids[0]), dataset.truth(items.ids[0])
         print(len(items.ids), "items")
     except UserError as error:
         print(error)

@@ -96,7 +96,8 @@ def test_saved_forms_give_the_clean_result(run, tmp_path, kind, form):
     root = write(tmp_path / "mes photos (été), 写真")
     forms[form](root)
     saved = run(f"dataset={kind}", f"dataset.root={root}", "schedule.lam=1.1")
-    assert saved.counts == clean.counts and saved.column("pq") == pytest.approx(clean.column("pq"))
+    assert saved.counts == clean.counts
+    assert saved.column("pq") == pytest.approx(clean.column("pq"))
     assert clean.column("pq")[0] > 20
 
 
@@ -115,7 +116,8 @@ def test_photo_modes_give_the_same_pixels(tmp_path, name, save):
     grey = Image.fromarray(scene(0)[0]).convert("L")
     save(grey).save(tmp_path / name, **{"quality": 100} if name.endswith("jpg") else {})
     difference = read_photo(tmp_path / name).astype(int) - np.asarray(grey)[..., None]
-    assert difference.shape == (ROWS, 64, 3) and np.abs(difference).max() <= 2 * name.endswith("jpg")
+    assert difference.shape == (ROWS, 64, 3)
+    assert np.abs(difference).max() <= 2 * name.endswith("jpg")
 
 
 def test_phone_photos_are_turned_upright_unless_they_have_labels(run, tmp_path):
@@ -184,7 +186,8 @@ def test_images_with_only_crowds_are_left_out_and_limit_goes_by_name(run, tmp_pa
     root = write_coco(tmp_path / "coco", 4)
     edit_json(root / JSON, lambda d: [s.update(iscrowd=1) for s in d["annotations"][1]["segments_info"]])
     result = run("dataset=coco", "dataset.root=coco", "dataset.limit=2")
-    assert [row["id"] for row in result.scores()] == ["0.png", "2.png"] and "Left out" in result.out
+    assert [row["id"] for row in result.scores()] == ["0.png", "2.png"]
+    assert "Left out" in result.out
 
 
 def test_instance_json_is_painted_largest_first(run, tmp_path):
@@ -204,7 +207,8 @@ def test_instance_json_is_painted_largest_first(run, tmp_path):
 
     truth, expected = folder(root, crowds="ignore").truth("0.png"), np.zeros((ROWS, 64))
     expected[10:30, 10:40], expected[crowd == 1], expected[small == 1] = 1, 2, 3
-    assert np.array_equal(truth.ids, expected) and [s.crowd for s in truth.segments.values()] == [False, True, False]
+    assert np.array_equal(truth.ids, expected)
+    assert [s.crowd for s in truth.segments.values()] == [False, True, False]
     result = run("dataset=folder", "dataset.root=data", "dataset.crowds=ignore")
     assert result.column("tp")[0] + result.column("fn")[0] == 2
 
@@ -251,7 +255,9 @@ def test_ade20k_forms_agree(run, tiny, challenge):
     (root / "ade20k_panoptic_val.json").write_text(json.dumps(document))
     shutil.rmtree(root / "annotations_instance")
     converted = run(*settings)
-    assert converted.counts == scored.counts and "converted" in converted.out and converted.work("sampled") == 0
+    assert converted.counts == scored.counts
+    assert "converted" in converted.out
+    assert converted.work("sampled") == 0
 
 
 def test_ade20k_keeps_the_first_128_instances(challenge):
@@ -285,7 +291,8 @@ def test_haze_0_and_consistency_reuse_samples(run, tmp_path):
     clean = run("dataset=coco", root)
     assert run("dataset=hazy_coco", root, "dataset.haze=0").work("sampled") == 0
     hazy = run("dataset=hazy_coco", root)
-    assert hazy.work("sampled") == 3 and hazy.column("pq") != clean.column("pq")
+    assert hazy.work("sampled") == 3
+    assert hazy.column("pq") != clean.column("pq")
     both = run("-m", "dataset=folder", "dataset.root=coco/val2017", "evaluator=consistency", "dataset.haze=0,0.1")
     assert [both.column(name)[0] for name in ("miou", "dice", "pooled_iou", "pooled_dice")] == [1, 1, 1, 1]
     assert 0 < both.column("miou")[1] < both.column("dice")[1] < 1
@@ -294,9 +301,11 @@ def test_haze_0_and_consistency_reuse_samples(run, tmp_path):
 
 def test_consistency_ignores_which_id_a_segment_has():
     from noiseknob.tasks.evaluator import Case
-    from noiseknob.tasks.segmentation.consistency import Consistency
+    from noiseknob.tasks.segmentation.agreement import SegmentConsistency
 
     clean, hazy = np.uint8([[1, 1, 1, 1, 2, 2, 0, 0]]), np.uint8([[7, 7, 7, 1, 1, 1, 0, 3]])
-    row = Consistency().score(Case("", hazy, clean, None, None, 0.1))
-    values = [metric.value({key: np.array([value]) for key, value in row.items()}) for metric in Consistency.metrics]
+    row = SegmentConsistency().score(Case("", hazy, clean, None, None, None))
+    values = [
+        metric.value({key: np.array([value]) for key, value in row.items()}) for metric in SegmentConsistency.metrics
+    ]
     assert values == pytest.approx([(2 * 3 / 4 + 2 * 2 / 3) / 5, (2 * 6 / 7 + 2 * 4 / 5) / 5, 6 / 7, 12 / 13])

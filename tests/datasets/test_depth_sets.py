@@ -41,8 +41,10 @@ def test_every_form_gives_metres_with_nan_for_invalid(tmp_path, ending, save, sc
     data = depth_folder(write_pair(tmp_path, "a", save, ending), scale=scale)
     data.check(data.ids())
     truth = data.truth("a.jpg")
-    assert truth.dtype == np.float32 and np.array_equal(truth, METRES, equal_nan=True)
-    assert data.provides == {"image", "depth"} and data.depth_range == (1e-5, np.inf)
+    assert truth.dtype == np.float32
+    assert np.array_equal(truth, METRES, equal_nan=True)
+    assert data.provides == {"image", "depth"}
+    assert data.depth_range == (1e-5, np.inf)
     assert data.truth_key("a.jpg") != depth_folder(tmp_path, scale=7).truth_key("a.jpg")
 
 
@@ -82,7 +84,8 @@ def test_depth_files_beside_the_photos_are_named_by_their_ending(tmp_path):
     Image.new("RGB", (3, 2)).save(tmp_path / "a_rgb.png")
     Image.fromarray(MILLIMETRES).save(tmp_path / "a_depth.png")
     data = depth_folder(tmp_path, tmp_path / "*_depth.png")
-    assert data.ids() == ["a_rgb.png"] and data.truth("a_rgb.png")[0, 0] == 1.5
+    assert data.ids() == ["a_rgb.png"]
+    assert data.truth("a_rgb.png")[0, 0] == 1.5
 
 
 def test_nyu_is_the_raw_test_depth_inside_the_range_and_the_eigen_crop(tmp_path):
@@ -96,7 +99,8 @@ def test_nyu_is_the_raw_test_depth_inside_the_range_and_the_eigen_crop(tmp_path)
     data = nyu(tmp_path)
     (id_,) = data.ids()
     truth = data.truth(id_)
-    assert data.describe(id_) == {"group": "office_0003"} and data.depth_range == (0.001, 10)
+    assert data.describe(id_) == {"group": "office_0003"}
+    assert data.depth_range == (0.001, 10)
     assert truth[100, 100:105].tolist() == pytest.approx([np.nan, np.nan, 0.002, 9.999, np.nan], nan_ok=True)
     assert np.isfinite(truth).sum() == np.isfinite(truth[45:471, 41:601]).sum() == 426 * 560 - 3
     with pytest.raises(UserError, match="noiseknob download nyu"):

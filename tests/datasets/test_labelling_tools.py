@@ -67,7 +67,8 @@ def packed_grey(ids):
 )
 def test_255_among_small_ids_is_void_in_every_image(tmp_path, save):
     data = folder(write_labels(tmp_path, [stripes(0, 255), stripes(0, 1, 255, 3), stripes(0, 2)], save))
-    assert segment_counts(data) == [0, 2, 1] and "void" in data.notes[0]
+    assert segment_counts(data) == [0, 2, 1]
+    assert "void" in data.notes[0]
     assert segment_counts(folder(tmp_path, ignore="none")) == [1, 3, 1]
     assert folder(tmp_path, ignore="none").truth_key("1.png") != data.truth_key("1.png")
 
@@ -86,7 +87,8 @@ def test_any_other_255_is_asked_about_whatever_the_limit(run, tmp_path, maps):
     run(*settings, "dataset.limit=1", ok=False).refused("labels/1.png", "dataset.ignore=255", "dataset.ignore=none")
     run(*settings, "dataset.ignore=white", ok=False).refused("dataset.ignore")
     result = run("-m", *settings, "dataset.ignore=255,none")
-    assert [int(tp) + int(fn) for tp, _, fn in result.counts] == [2, 3] and result.work("sampled") == 2
+    assert [int(tp) + int(fn) for tp, _, fn in result.counts] == [2, 3]
+    assert result.work("sampled") == 2
 
 
 def test_files_beyond_the_survey_follow_its_outcome_or_are_asked_about(tmp_path, monkeypatch):
@@ -154,7 +156,8 @@ def test_one_photo_that_fits_only_upright_turns_them_all(run, tmp_path):
     for number, orientation in enumerate((3, 1, 2, 8)):
         store_turned(root / f"images/{number}.png", orientation)
     turned = run("dataset=folder", "dataset.root=data", "dataset.limit=3")
-    assert turned.column("pq") == clean.column("pq") and "turned upright" in turned.out
+    assert turned.column("pq") == clean.column("pq")
+    assert "turned upright" in turned.out
     assert folder(root).input_key("1.png") == digest([1, digest_path(root / "images/1.png"), False])
     assert folder(root).input_key("0.png") != folder(root, exif="ignore").input_key("0.png")
 
@@ -195,7 +198,8 @@ def squares(count, crowds):
 
 def test_over_a_tenth_of_crowds_is_asked_about(run, tmp_path):
     few = folder(write_instances(tmp_path / "few", squares(10, 1)))
-    assert sum(segment.crowd for segment in few.truth("0.png").segments.values()) == 1 and "iscrowd" in few.notes[0]
+    assert sum(segment.crowd for segment in few.truth("0.png").segments.values()) == 1
+    assert "iscrowd" in few.notes[0]
     settings = ["dataset=folder", f"dataset.root={write_instances(tmp_path / 'many', squares(10, 2))}"]
     run(*settings, ok=False).refused("annotations.json", "iscrowd", "dataset.crowds=score")
     result = run("-m", *settings, "dataset.crowds=score,ignore")
@@ -226,7 +230,8 @@ def test_polygons_are_read_in_any_brackets_and_boxes_are_skipped(tmp_path, shape
 )
 def test_file_names_as_label_studio_writes_them(tmp_path, name):
     data = folder(write_instances(tmp_path, squares(2, 0), [name]))
-    assert data.ids() == ["0.png"] and segment_counts(data) == [2]
+    assert data.ids() == ["0.png"]
+    assert segment_counts(data) == [2]
 
 
 def test_a_file_name_that_could_be_another_photo_is_refused(tmp_path):
@@ -306,7 +311,8 @@ def test_mapillary_has_its_pngs_beside_the_json_and_a_segment_may_be_listed_twic
     shutil.copy(root / "annotations/panoptic_val2017.json", path)
     edit_json(path, lambda d: (listed := d["annotations"][0]["segments_info"]).append(listed[0] | {"category_id": 1}))
     data = folder(tmp_path / "vistas")
-    assert segment_counts(data) == expected and "more than once" in data.notes[0]
+    assert segment_counts(data) == expected
+    assert "more than once" in data.notes[0]
     assert data.truth("0.png").segments[70_001].thing
     shutil.copy(path, root / "val2017/ids.json")  # The PNGs beside this one are its photos.
     with pytest.raises(UserError, match="ids is missing"):
@@ -320,4 +326,5 @@ def test_voc_has_labels_for_some_of_its_photos(tmp_path):
     resave(root / "SegmentationClass", lambda image: image.point(lambda value: min(value, 1)))
     ((root / "labels").rename(root / "SegmentationObject") / "2.png").unlink()
     data = folder(root)
-    assert segment_counts(data) == [1, 2] and "Left out" in data.notes[0]
+    assert segment_counts(data) == [1, 2]
+    assert "Left out" in data.notes[0]

@@ -16,7 +16,8 @@ def test_outputs_under_the_root_are_no_photos(run, cli, tmp_path):
     settings = ["-m", "dataset=folder", "dataset.root=.", "evaluator=consistency", "dataset.haze=0.1"]
     run(*settings, "schedule.lam=1,1.3", "paths.out=my runs/a", "paths.cache=store")
     assert cli("export", "my runs/a").status == cli("report", "my runs/a", "--out", "paper").status == 0
-    assert list(tmp_path.glob("my runs/a/export/*/*/*.png")) and list(tmp_path.glob("paper/figures/*"))
+    assert list(tmp_path.glob("my runs/a/export/*/*/*.png"))
+    assert list(tmp_path.glob("paper/figures/*"))
 
     # The same files with paths.out=., among the user's photos, under names of the layout, and without a marker.
     for place in (".", "day", "images", "labels", "first release"):
@@ -30,4 +31,5 @@ def test_predictions_beside_the_photos_are_no_photos(cli, tmp_path):
     Image.fromarray(scene(0)[0]).save("0.png")
     for place in (".", "masks"):
         assert cli("predict", "0.png", "sampler.steps=1", f"paths.out={place}").status == 0
-    assert len(list(tmp_path.rglob("*.png"))) > 2 and folder(tmp_path).ids() == ["0.png"]
+    assert len(list(tmp_path.rglob("*.png"))) > 2
+    assert folder(tmp_path).ids() == ["0.png"]

@@ -93,7 +93,8 @@ def test_quotes_in_a_tsv_are_text_unless_a_spreadsheet_added_them(tmp_path, rows
 )
 def test_markdown_fences_are_no_prompts(tmp_path, name, content):
     prompts = read(tmp_path, name, content)
-    assert list(prompts.categories) == ["a fox", "a van"] and "Markdown" in prompts.notes[0]
+    assert list(prompts.categories) == ["a fox", "a van"]
+    assert "Markdown" in prompts.notes[0]
 
 
 def test_a_fence_inside_a_cell_is_text(tmp_path):

@@ -13,12 +13,14 @@ from safetensors.torch import load_file
 from tiny_ldmseg import SIDE, plain_unet, save_ldmseg
 
 from noiseknob.datasets.images import read_ids, read_photo
-from noiseknob.execution.engine import Engine
 from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import LDMSeg
 from noiseknob.models.ldmseg.network import build_decoder, build_unet
-from noiseknob.models.segmenter import Masks, square_pixels
+from noiseknob.models.masks import Masks
+from noiseknob.models.pixels import square_pixels
 from noiseknob.models.unet import tune_layout
+from noiseknob.run.engine import LoopEngine
+from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 
@@ -49,12 +51,14 @@ def a_photo():
 
 
 def engine_of(folder, side=128):
-    return Engine(Model(LDMSeg(folder / "ldmseg.pt", str(folder), side)), "cpu", "float32", 1)
+    return LoopEngine(Model(LDMSeg(folder / "ldmseg.pt", str(folder), side)), "cpu", "float32", 1)
 
 
 def sampled(engine, conditions, schedule, steps=50):
     return next(
-        engine.sample([42, 42], [{"condition": np.asarray(c)} for c in conditions], schedule, Sampler(steps), 2)
+        engine.sample(
+            [42, 42], [{"condition": np.asarray(c)} for c in conditions], SamplingOptions(schedule, Sampler(steps), 2)
+        )
     )[0]
 
 
@@ -129,7 +133,8 @@ def test_id_maps_follow_the_published_recipe(run, made, tmp_path, count_th):
     with zipfile.ZipFile(result.point() / "predictions.zip") as archive:
         ids = np.asarray(Image.open(archive.open("000000.png")))
     expected = plain_ids(made.folder, plain_latents(made.folder, a_photo(), 1.3, 4), (90, 120), count_th)
-    assert len(np.unique(expected)) > 2 and (ids != expected).sum() <= 5
+    assert len(np.unique(expected)) > 2
+    assert (ids != expected).sum() <= 5
 
 
 @pytest.mark.parametrize("module", [b"numpy.core.multiarray", b"numpy._core.multiarray"])
@@ -213,8 +218,9 @@ def test_masks_in_pieces_equal_masks_at_once(seed, monkeypatch):
         - 7
     )
     whole = Masks(logits, (45, 61))(0.5, 30, 0.5)
-    monkeypatch.setattr("noiseknob.models.segmenter._VALUES_AT_ONCE", {"cpu": 3 * 45 * 61})
-    assert len(np.unique(whole)) > 2 and np.array_equal(Masks(logits, (45, 61))(0.5, 30, 0.5), whole)
+    monkeypatch.setattr("noiseknob.models.masks._VALUES_AT_ONCE", {"cpu": 3 * 45 * 61})
+    assert len(np.unique(whole)) > 2
+    assert np.array_equal(Masks(logits, (45, 61))(0.5, 30, 0.5), whole)
 
 
 class Bomb:

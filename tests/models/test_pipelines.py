@@ -178,7 +178,8 @@ def test_marigold_is_the_stock_pipeline_on_photos_of_any_size():
             pipe.scheduler = noiseknob.rescale(pipe.scheduler, lam)
         for photo, depth in zip(photos, depths[-1], strict=True):
             theirs = pipe(Image.fromarray(photo), 4, generator=torch.Generator().manual_seed(42)).prediction
-            assert depth.dtype == np.float32 and depth.shape == photo.shape[:2]
+            assert depth.dtype == np.float32
+            assert depth.shape == photo.shape[:2]
             assert gap(depth, theirs[0, :, :, 0]) < 1 / 255
     assert gap(depths[0][0], depths[1][0]) > 1 / 255
 

@@ -221,7 +221,8 @@ def test_a_checkpoint_file_gets_its_familys_settings_and_is_not_looked_up_itself
     save_file(original_weights(), "lab/mine.safetensors")
     result = hub("model.base=lab/mine.safetensors", *prompts)
     assert result.returncode == 0, result.stderr
-    assert hub.requests and not [path for path in hub.requests if "mine" in path or path.endswith(".safetensors")]
+    assert hub.requests
+    assert not [path for path in hub.requests if "mine" in path or path.endswith(".safetensors")]
 
 
 @pytest.mark.slow
@@ -230,10 +231,14 @@ def test_a_gated_model_and_a_stray_file_get_one_line(hub, prompts, model):
     hub.repositories["lab/gated"] = saved("sd2")
     Path("notes").write_text("no model")
     result = hub(f"model={model}", "model.base=notes", *prompts)
-    assert result.returncode and "model.base=notes" in result.stderr and hub.requests == []
+    assert result.returncode
+    assert "model.base=notes" in result.stderr
+    assert hub.requests == []
     result = hub(f"model={model}", "model.base=lab/gated", *prompts)
-    assert result.returncode and len(result.stderr.splitlines()) == 1
-    assert "lab/gated is gated" in result.stderr and "hf auth login" in result.stderr
+    assert result.returncode
+    assert len(result.stderr.splitlines()) == 1
+    assert "lab/gated is gated" in result.stderr
+    assert "hf auth login" in result.stderr
 
 
 @pytest.mark.slow

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from noiseknob.datasets.haze import add_haze
+from noiseknob.datasets.scenes import Scenes
 from noiseknob.store.codec import unpack
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -148,6 +150,10 @@ def test_a_condition_may_be_several_tensors(plug, encoding, mean):
         ('schedule = "sigmoid"', ["schedule", "'sigmoid'"]),
         ("schedule = np.linspace(0.0001, 0.02, 1000)", ["schedule", "alpha_bar"]),
         ("schedule = [0.9, 0.1]", ["sampler.steps"]),
+        ('schedule = "model"', ["schedule", "'model'", "trained on"]),
+        ('is_pipeline, schedule = True, "cosine"', ["is_pipeline", "schedule"]),
+        ("def accepts(self): ...", ["accepts(takes, schedule, sampler)"]),
+        ('prediction = "sample"\ndef load(self, device, dtype): return Gaussian()', ["prediction", "load()"]),
         ("batch_sizes = 8", ["batch_sizes"]),
         ("thresholds = [0.5]", ["thresholds"]),
     ],
@@ -163,6 +169,9 @@ def test_a_model_that_does_not_fit_is_refused_by_its_member(plug, model, words):
         ('metrics = Metric("spread")', ["metrics"]),
         ('metrics = [Metric("a"), Metric("a")]', ["metrics", "one name"]),
         ('metrics = [SetMetric("a")]', ["score_set"]),
+        ("def score_set(self, features, remember): ...", ["score_set", "SetMetric"]),
+        ("def controls(self): ...", ["controls(thresholds)"]),
+        ("scoring_threads = 0", ["scoring_threads"]),
         ('needs = "image"', ["needs"]),
         ('counts = "tp"', ["counts"]),
         ("def score(self): ...", ["score(case)"]),
@@ -175,7 +184,62 @@ def test_an_evaluator_that_does_not_fit_is_refused_by_its_member(plug, evaluator
 def test_attributes_of_a_users_own_mean_nothing_to_noiseknob(plug):
     own = "thresholds = controls = judge = threads = vote_th = accepts = generate = for_model = [0.5, 0.75]"
     result = plug(evaluator=own, model=own.partition(" = ")[2])
-    assert result.column("spread") == plug().column("spread") and "judge" not in result.rows[0]
+    assert result.column("spread") == plug().column("spread")
+    assert "judge" not in result.rows[0]
+
+
+THRESHOLDED = """
+thresholds = {"cut": 0.0}
+def decode(self, latents, size):
+    return lambda cut: (latents[0] > cut).float().numpy()
+"""
+
+
+def test_a_users_evaluator_takes_the_thresholds_of_a_users_model(plug):
+    result = plug("evaluator.cut=0,1,2", model=THRESHOLDED)
+    assert result.work("sampled") == 6
+    assert result.column("mean")[0] > result.column("mean")[1] > result.column("mean")[2]
+    assert "did you mean evaluator.cut" in plug("evaluator.cat=1", model=THRESHOLDED, ok=False).err
+    assert "no such threshold" in plug("evaluator.mask_th=0.7", model=THRESHOLDED, ok=False).err
+    assert "must be a finite number" in plug("evaluator.cut=high", model=THRESHOLDED, ok=False).err
+
+
+def test_a_users_evaluator_takes_the_thresholds_of_a_builtin_model(plug, run):
+    evaluator = 'takes = "segments"\ndef score(self, case): return {"spread": 0, "mean": (case.output > 0).mean()}'
+    settings = ["model=mini", "sampler.ensemble=3"]
+    for key in ("evaluator.mask_th=0.5,0.99", "evaluator.vote_th=0.3,1"):
+        loose, strict = plug(*settings, key, evaluator=evaluator).column("mean")
+        assert loose > strict
+    assert run(*settings, "evaluator.mask_th=0.99").work("decoded") == 0
+
+
+def test_an_evaluators_own_argument_stays_its_own(plug):
+    evaluator = """
+    def __init__(self, mask_th: float): self.mask_th = mask_th
+    def score(self, case): return {"spread": 0, "mean": self.mask_th}
+    """
+    assert plug("evaluator.mask_th=7", evaluator=evaluator).column("mean") == [7]
+
+
+def test_thresholds_that_decode_would_ignore_are_refused(plug):
+    assert "must return a function" in plug(model='thresholds = {"cut": 0.0}', ok=False).err
+
+
+def test_a_users_evaluator_gets_the_threshold_control_and_batches(plug):
+    evaluator = """
+    metrics = [Metric("mean", higher_is_better=False)]
+    def controls(self, thresholds): return {"cut": [thresholds["cut"] + 1, thresholds["cut"] + 2]}
+    def score_batch(self, cases): return [self.score(case) | {"batch": len(cases)} for case in cases]
+    """
+    result = plug("schedule.lam=1,1.2", model=THRESHOLDED, evaluator=evaluator)
+    assert "the best stricter threshold (cut=2.0)" in result.out
+    assert [row["batch"] for row in result.scores()] == [4, 4, 4, 4, 2, 2]
+
+
+def test_decode_may_ask_for_the_input_image(plug):
+    result = plug("dataset.haze=0.1", model="def decode(self, latents, size, image): return image[..., 0] / 1")
+    scenes = Scenes()
+    assert np.array_equal(fields(result), [add_haze(scenes.input(id_), 0.1)[..., 0] for id_ in scenes.first_ids(6)])
 
 
 def test_a_users_metric_may_have_any_name(plug):
@@ -190,7 +254,8 @@ def test_a_users_metric_may_have_any_name(plug):
 
 def test_an_output_that_is_no_array_is_refused_and_its_samples_are_kept(plug):
     result = plug(model="def decode(self, latents, size): return {0: latents}", ok=False)
-    assert result.status == 2 and "decode() must return an array" in result.err
+    assert result.status == 2
+    assert "decode() must return an array" in result.err
     assert list(Path("home/store/v1/samples").glob("*/*"))
 
 
@@ -202,6 +267,7 @@ def test_an_evaluator_gets_as_many_samples_as_it_asks_for(plug):
         return {"spread": len({output.tobytes() for output in case.outputs}), "mean": case.output.mean()}
     """
     result = plug(evaluator=evaluator)
-    assert result.column("spread") == [3] and result.work("sampled") == 18
+    assert result.column("spread") == [3]
+    assert result.work("sampled") == 18
     assert result.column("mean") == pytest.approx(plug().column("mean"))
     assert json.loads((result.point() / "point.json").read_text())["work"]["encoded"] == 6

@@ -47,8 +47,10 @@ def test_each_prompt_is_encoded_once_and_its_images_differ(run, sd, prompts, no_
 def test_blanked_images_are_counted_and_never_judged(run, prompts, judge, tmp_path):
     model = save_pipeline(tmp_path / "sd", flag_above=-2)
     result = run("-m", *model, *prompts, *judge, "model.safety_checker=true,false")
-    assert result.column("blanked") == [2, 0] and result.column("overall") == [None, 9]
-    assert len(judge.requests) == 6 and result.work("sampled") == 2
+    assert result.column("blanked") == [2, 0]
+    assert result.column("overall") == [None, 9]
+    assert len(judge.requests) == 6
+    assert result.work("sampled") == 2
     assert "Blanked" in (result.folder / "report.html").read_text()
     assert run(*save_pipeline(tmp_path / "lenient", flag_above=2), *prompts, *judge).column("blanked") == [0]
 
@@ -57,7 +59,8 @@ def test_table4_runs_end_to_end(run, sd, judge, reference):
     result = run(
         "experiment=table4", *sd, *judge, f"dataset.root={reference}/drawbench/DrawBench_Prompts.csv", "dataset.limit=3"
     )
-    assert result.column("overall") == [9, 9, 9] and result.column("published_overall") == [12.2, 13.1, 13.5]
+    assert result.column("overall") == [9, 9, 9]
+    assert result.column("published_overall") == [12.2, 13.1, 13.5]
     assert {row["judge"] for row in result.rows} == {"mock-judge"}
     assert all(words in result.out for words in ("another judge", "mock-judge", "By category"))
     assert Image.open(result.folder / "grid.png").width > 300
@@ -95,6 +98,6 @@ def test_other_architectures_are_refused(run, sd, prompts, name, words):
     run(*sd, f"model.base={saved(name)}", *prompts, "evaluator=none", ok=False).refused("model.base", words)
 
 
-def test_the_missing_extra_is_named(run, sd, prompts, monkeypatch):
+def test_the_missing_extra_is_named(run, sd, prompts, judge, monkeypatch):
     monkeypatch.setattr("noiseknob.errors.find_spec", lambda name: None)
-    run(*sd, *prompts, "evaluator=none", ok=False).refused('pip install ".[text]"')
+    run(*sd, *prompts, *judge, ok=False).refused('pip install ".[text]"')

@@ -56,7 +56,8 @@ def browse(browser):
         return page
 
     yield open_report
-    assert not trouble and "owned" not in page.title()
+    assert not trouble
+    assert "owned" not in page.title()
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0 || !image.complete)")
     page.close()
@@ -97,7 +98,7 @@ def pq_of(result, number):
 
 
 def test_photos_come_by_gain_and_by_loss_and_the_page_says_how_many(run, browse, monkeypatch):
-    monkeypatch.setattr("noiseknob.execution.gallery.MAX_PHOTOS", 24)
+    monkeypatch.setattr("noiseknob.run.gallery.MAX_THUMBNAILS", 24)
     result = run("-m", "schedule.lam=1.0,1.5", "dataset.limit=40")
     before, after = pq_of(result, 0), pq_of(result, 1)
     change = {id_: after[id_] - before[id_] for id_ in before}
@@ -128,7 +129,8 @@ def test_the_slider_changes_the_picture_and_file_names_stay_text(run, browse, tm
     page.get_by_role("slider", name="lam").press("ArrowLeft")
     page.wait_for_selector("body[data-shown='0 0']")
     assert page.evaluate("document.getElementById('prediction').toDataURL()") != before
-    assert page.inner_text("#value") == "lam = 0.7" and "missed" in page.inner_text("#outcome")
+    assert page.inner_text("#value") == "lam = 0.7"
+    assert "missed" in page.inner_text("#outcome")
     assert HOSTILE in page.inner_text("#photo")
 
 
@@ -148,7 +150,8 @@ def test_back_restores_the_controls_and_the_picture(run, browse, tmp_path):
     page.goto((tmp_path / "other.html").as_uri())
     page.go_back()
     page.wait_for_selector("body[data-shown]")
-    assert seen() == before and page.inner_text("#value") == "lam = 1.2"
+    assert seen() == before
+    assert page.inner_text("#value") == "lam = 1.2"
     assert page.inner_text("#outcome").partition(":")[0] in page.inner_text("#photo option:checked")
 
 
@@ -157,13 +160,15 @@ def test_rivals_say_whether_lam_wins_and_stay_readable(run, browse):
     assert re.match("lam (does not win|ranks first)", page.locator("#findings li").first.inner_text())
     ranked = [row.split("\t") for row in page.locator("table").first.locator("tbody tr").all_inner_texts()]
     knobs, gains = [row[0].strip() for row in ranked], [float(row[-1].split()[0]) for row in ranked]
-    assert {"lam", "eps_scale", "tsr_k", "count_th"} <= set(knobs) and gains == sorted(gains, reverse=True)
+    assert {"lam", "eps_scale", "tsr_k", "count_th"} <= set(knobs)
+    assert gains == sorted(gains, reverse=True)
     assert page.locator("#ranking .bars .point").count() == len(ranked)
 
     measured = page.locator(".scroll").nth(1)
     measured.evaluate("(box) => box.scrollLeft = box.scrollWidth")
     names = measured.locator("td.name")
-    assert len(set(names.all_inner_texts())) == 21 and "eps_scale=0.8" in names.all_inner_texts()
+    assert len(set(names.all_inner_texts())) == 21
+    assert "eps_scale=0.8" in names.all_inner_texts()
     assert 0 <= names.last.bounding_box()["x"] < 30
 
     boxes = [label.bounding_box() for label in page.locator("#precision_recall .textpoint text").all()]
@@ -175,7 +180,8 @@ def test_rivals_say_whether_lam_wins_and_stay_readable(run, browse):
 
     choose(page, "#order", "Most helped by lam=1.1")
     choose(page, "#series", "lam, apply=x0")
-    assert page.inner_text("#value") == "lam = 1.1" and page.input_value("#slider") == "3"  # It was the third stop.
+    assert page.inner_text("#value") == "lam = 1.1"
+    assert page.input_value("#slider") == "3"  # It was the third stop.
 
 
 def test_figures_answer_the_pointer_and_download_with_the_tables(run, cli, browse):
@@ -204,7 +210,8 @@ def test_the_tables_for_a_paper_compile(run, cli, browse, tmp_path):
     assert cli("report", result.folder).status == 0
     page = browse(result.folder)
     tables = [downloaded(page, link).decode() for link in page.get_by_role("link", name="LaTeX").all()]
-    assert len(tables) == 3 and tables[0] == (result.folder / "table.tex").read_text()
+    assert len(tables) == 3
+    assert tables[0] == (result.folder / "table.tex").read_text()
     body = "\n\n".join(tables)
     Path("paper.tex").write_text(
         f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{body}\\end{{document}}"
@@ -219,11 +226,13 @@ def test_the_header_names_the_command_the_settings_and_the_baseline(run, cli, br
     fixed = ["dataset.haze=0.1", "schedule.apply=x0", "evaluator.count_th=40"]
     result = run("-m", "schedule.lam=1.0,1.1,1.2", *fixed)
     page = browse(result.folder)
-    assert set(fixed) <= set(page.inner_text("#settings").split()) and page.inner_text("#baseline") == "lam=1.0"
+    assert set(fixed) <= set(page.inner_text("#settings").split())
+    assert page.inner_text("#baseline") == "lam=1.0"
     assert re.match("noiseknob run .*schedule.lam=1.0,1.1,1.2 dataset.haze=0.1", page.inner_text(".command"))
     cli("report", result.folder, "--baseline", "schedule.lam=1.1")
     page = browse(result.folder)
-    assert page.inner_text("#baseline") == "lam=1.1" and "Changes are from lam=1.1" in page.inner_text("#count")
+    assert page.inner_text("#baseline") == "lam=1.1"
+    assert "Changes are from lam=1.1" in page.inner_text("#count")
 
 
 @pytest.mark.parametrize("key", ["evaluator.count_th", "sampler.steps"])
@@ -260,7 +269,8 @@ def test_the_shown_seed_is_named_and_an_ensemble_shows_its_votes(run, browse):
         };
     }""")
     shown_after(page, page.click, "#next")
-    assert "100%" in (written := set(page.evaluate("written"))) and written <= {"100%", "67%", ""}
+    assert "100%" in (written := set(page.evaluate("written")))
+    assert written <= {"100%", "67%", ""}
     assert "share of the votes" in page.inner_text("#panels")
 
 
@@ -279,7 +289,9 @@ def test_coco_photos_show_false_and_missed_segments_and_spare_crowds(run, browse
     segments = next(entry["segments_info"] for entry in annotations["annotations"] if entry["image_id"] == 142238)
     crowds, truth = [segment["id"] for segment in segments if segment["iscrowd"]], canvas(page, "truth")
     true_ids = resized(read_ids(root / "annotations/panoptic_val2017/000000142238.png"), truth)
-    assert crowds and details["missed"] and share_of(truth[np.isin(true_ids, crowds)], YELLOW) < 0.02
+    assert crowds
+    assert details["missed"]
+    assert share_of(truth[np.isin(true_ids, crowds)], YELLOW) < 0.02
     # Both tones of a mark are there, whatever the segment's own colour.
     assert min(share_of(truth[np.isin(true_ids, details["missed"])], tone) for tone in (YELLOW, BLACK)) > 0.2
     prediction = canvas(page, "prediction")
@@ -293,14 +305,17 @@ def test_every_prompt_is_found_by_search_and_category(run, browse):
     write_prompts(prompts)
     result = run("-m", *BLOTS, "schedule.lam=1.0,1.2", "dataset.limit=null", "runtime.batch_size=100")
     page = browse(result.folder)
-    assert "all 200 prompts" in page.inner_text("#pictures-count") and page.locator("#strips img").count() == 400
+    assert "all 200 prompts" in page.inner_text("#pictures-count")
+    assert page.locator("#strips img").count() == 400
     for order, sign in (("helped", 1), ("hurt", -1)):  # Less is better.
         page.select_option("#pictures-order", label=f"Most {order} by lam=1.2")
         *scored, last = page.locator("#strips h3").all_text_contents()
         changes = [sign * float(re.search(r"redness (\S+)\)", text)[1]) for text in scored]
-        assert changes == sorted(changes) and "prompt 000 unscored (no score to compare)" in last
+        assert changes == sorted(changes)
+        assert "prompt 000 unscored (no score to compare)" in last
     page.fill("#pictures-search", "PROMPT 137")
-    assert "prompt 137" in page.inner_text("#strips") and page.locator("#strips h3").count() == 1
+    assert "prompt 137" in page.inner_text("#strips")
+    assert page.locator("#strips h3").count() == 1
     page.fill("#pictures-search", "")
     page.select_option("#pictures-category", "kind 10")
     assert page.locator("#strips h3").count() == sum(kind == "kind 10" for _, kind in prompts)
@@ -311,7 +326,8 @@ def test_prompts_and_reasoning_stay_text_and_keep_their_lines(run, browse, sd, j
     judge.usual = f"{HOSTILE}\nA second line.\nScore: 3"
     page = browse(run("-m", *sd, *judge, "dataset=prompts", "dataset.root=p.jsonl", "schedule.lam=1,1.2").folder)
     page.locator("summary").first.click()
-    assert HOSTILE in page.inner_text("h3") and f"{HOSTILE}\nA second line.\n" in page.inner_text("details")
+    assert HOSTILE in page.inner_text("h3")
+    assert f"{HOSTILE}\nA second line.\n" in page.inner_text("details")
     assert page.locator(".pictures img").count() == 2
 
 
@@ -343,7 +359,7 @@ def test_a_label_stays_text_in_a_chart_and_no_other_script_runs(run, browse, tmp
 
 @pytest.mark.parametrize(("name", "shows"), [("photos", "#truth"), ("pictures", "#strips img"), ("plugin", "#plots")])
 def test_folders_of_the_first_release_open(cli, browse, tmp_path, name, shows):
-    with tarfile.open(ROOT / "tests/fixtures/format1.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests/fixtures/release-0.1.0.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     assert cli("report", f"sweeps/{name}").status == 0
     assert browse(f"sweeps/{name}").locator(shows).first.is_visible()

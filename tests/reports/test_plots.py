@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from conftest import ROOT, completion, respond
 
+from noiseknob.analysis.comparison import Comparison
 from noiseknob.reports import viewer
-from noiseknob.reports.compare import Comparison
 from noiseknob.reports.examples import Examples
 from noiseknob.sweeps.sweep import Sweep
 from noiseknob.tasks.drawing import Example
@@ -41,7 +41,8 @@ def test_the_budget_has_a_curve_for_single_samples_and_for_ensembles(cli, tmp_pa
     rows = Comparison([Sweep.open(tmp_path / "out")]).rows
     pq = {tuple(row.labels.values()): row.value(row.point.metrics[0]) for row in rows}
     curves = curves_of(chart)
-    assert "passes" in chart["x_title"] and len(curves) == 6
+    assert "passes" in chart["x_title"]
+    assert len(curves) == 6
     assert curves["one sample, lam=1.0"] == ([2, 5, 10, 25, 50], [pq[1.0, steps, 1] for steps in (2, 5, 10, 25, 50)])
     assert curves["ensemble of 5-step samples, lam=1.3"] == ([5, 25, 50], [pq[1.3, 5, size] for size in (1, 5, 10)])
     best = max(pq, key=pq.get)
@@ -111,7 +112,8 @@ def test_choices_get_a_plot_and_only_known_levels_are_drawn(run, cli, tmp_path):
     frozen.write_text(json.dumps(document))
     assert cli("report", result.folder).status == 0
     charts = charts_of(result.folder)
-    assert not {"alpha_bar", "snr"} & charts.keys() and not (tmp_path / "imported").exists()
+    assert not {"alpha_bar", "snr"} & charts.keys()
+    assert not (tmp_path / "imported").exists()
     before, after = curves_of(charts["snr_shift"])["lam=2.0"]
     assert after[before.index(0)] == pytest.approx(np.log10(1 / 3), abs=1e-4)  # 0.5 squared, over the rest.
 
@@ -119,10 +121,12 @@ def test_choices_get_a_plot_and_only_known_levels_are_drawn(run, cli, tmp_path):
 def test_the_page_keeps_the_most_changed_photos_that_fit_its_size(run, monkeypatch):
     folder = run("-m", "schedule.lam=1.0,1.5", "dataset.limit=12").folder
     monkeypatch.setattr(viewer, "MAX_BYTES", 40_000)
-    data = viewer.viewer(Examples(Comparison([Sweep.open(folder)]), on_photo=True))
-    assert 2 <= len(data["items"]) < data["total"] == 12 and sum(map(len, data["texts"].values())) <= 40_000
+    data = viewer.viewer(Examples(Comparison([Sweep.open(folder)]), on_input=True))
+    assert 2 <= len(data["items"]) < data["total"] == 12
+    assert sum(map(len, data["texts"].values())) <= 40_000
     _, gains, losses = zip(*data["curves"][0]["stops"][1]["changes"], strict=True)
-    assert 1 in gains and 1 in losses
+    assert 1 in gains
+    assert 1 in losses
 
 
 def test_pictures_without_an_input_are_shown_across_lam_under_a_metric_over_sets(run):
@@ -148,27 +152,32 @@ def test_the_depth_plugin_of_the_docs_gets_error_maps(run, tmp_path):
     source = tmp_path / "mine/depth.py"
     source.with_name("floats.py").write_text(source.read_text().replace(".astype(np.uint8)", ""))
     result = run("--config-dir", "mine", *plugin, "dataset._target_=floats.Ramps")
-    assert data_of(result.folder, "data") is None and result.column("abs_rel")[0] > 0
+    assert data_of(result.folder, "data") is None
+    assert result.column("abs_rel")[0] > 0
 
 
 def test_an_error_map_is_of_the_aligned_depth_and_leaves_out_invalid_pixels():
-    drawing = task_of("depth").drawing
+    task = task_of("depth")
     truth = np.array([[1, 2, 4], [0, np.nan, np.inf]], np.float32)
     output = np.array([[0, 0.5, 3], [1, 1, 1]], np.float32)
-    _, error, _ = drawing.panels(Example(output, (2, 3), truth, {"scale": 2, "shift": 1}, {}))
+    _, error, _ = task.draw(Example(output, (2, 3), truth, {"scale": 2, "shift": 1}, {}))
     right, also_right, wrong = error.pixels[0].tolist()
-    assert right == also_right and max(right) < 50 and min(wrong) > 150 and (error.pixels[1] == 128).all()
-    assert drawing.panels(Example(np.zeros((2, 3, 4)), (2, 3), None, None, {})) == []
-    assert drawing.thumbnail({"points": []}, (2, 3)) is None
+    assert right == also_right
+    assert max(right) < 50
+    assert min(wrong) > 150
+    assert (error.pixels[1] == 128).all()
+    assert task.draw(Example(np.zeros((2, 3, 4)), (2, 3), None, None, {})) == []
+    assert task.thumbnail({"points": []}, (2, 3)) is None
 
 
 def test_an_overlay_tints_each_segment_and_leaves_void_grey():
     photo, ids = np.full((8, 12, 3), 100, np.uint8), np.repeat([[0, 7, 70_000]], 4, 1).repeat(8, 0)
     void, first, second = task_of("segments").overlay(photo, ids)[4, 1::4].tolist()
-    assert void == [100] * 3 and len({tuple(void), tuple(first), tuple(second)}) == 3
+    assert void == [100] * 3
+    assert len({tuple(void), tuple(first), tuple(second)}) == 3
 
 
 def test_the_page_of_a_sweep_needs_neither_matplotlib_nor_the_runner():
-    script = "import sys, noiseknob.reports.drawing; print(*sys.modules)"
+    script = "import sys, noiseknob.reports.page; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not [name for name in modules if name.startswith(("matplotlib", "torch", "noiseknob.execution"))]

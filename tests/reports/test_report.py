@@ -15,7 +15,8 @@ def test_a_moved_folder_alone_gives_the_same_report(run, cli, tmp_path):
         (result.folder / name).unlink()
     moved = result.folder.rename(tmp_path / "moved")
     assert cli("report", moved).status == 0
-    assert (moved / "results.csv").read_text() == before and 'id="slider"' in (moved / "report.html").read_text()
+    assert (moved / "results.csv").read_text() == before
+    assert 'id="slider"' in (moved / "report.html").read_text()
     figures = {path.stem for path in (moved / "figures").iterdir() if path.read_bytes().startswith(b"%PDF")}
     assert figures >= {
         "curve_pq",
@@ -26,7 +27,8 @@ def test_a_moved_folder_alone_gives_the_same_report(run, cli, tmp_path):
         "noised_labels",
         "masks_by_haze",
     }
-    assert pq in (moved / "table.md").read_text() and pq in (moved / "table.tex").read_text()
+    assert pq in (moved / "table.md").read_text()
+    assert pq in (moved / "table.tex").read_text()
     assert "\\toprule" in (moved / "table.tex").read_text()
 
 
@@ -62,14 +64,18 @@ def test_a_damaged_gallery_is_named_after_the_table(run, cli):
     result = run()
     (result.folder / "gallery.zip").write_bytes(b"PK")
     report = cli("report", result.folder)
-    assert report.status == 2 and "gallery.zip is missing or damaged" in report.err and "Measured" in report.out
+    assert report.status == 2
+    assert "gallery.zip is missing or damaged" in report.err
+    assert "Measured" in report.out
 
 
 def test_missing_and_damaged_points_are_named(run, cli, tmp_path, no_page):
     result = run("-m", "schedule.lam=1,1.3")
     shutil.rmtree(result.point(1))
     report = cli("report", result.folder)
-    assert report.status == 1 and "lam=1.3 is missing" in report.err and result.column("items") == [6, None]
+    assert report.status == 1
+    assert "lam=1.3 is missing" in report.err
+    assert result.column("items") == [6, None]
     scores = result.point() / "scores.jsonl"
     scores.write_text("".join(scores.read_text().splitlines(True)[:-1]))
     assert "scores.jsonl is missing or damaged" in cli("report", result.folder).err

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 from samples import edit_json, resave, write_folder
 
+from noiseknob.analysis.comparison import Comparison
 from noiseknob.models.mini.model import WEIGHTS
-from noiseknob.reports.compare import Comparison
 from noiseknob.reports.tables import latex, markdown
 from noiseknob.sweeps.sweep import Sweep
 
@@ -58,8 +58,12 @@ def test_sweeps_of_other_files_are_not_compared(run, cli, tmp_path, change, caus
     change()
     second = run("-m", *settings, f"schedule.lam={lams}")
     report = cli("report", first.folder, second.folder)
-    assert report.status == 2 and len(report.err.splitlines()) == 1 and "Best" not in report.out
-    assert f"different {cause}" in report.err and str(first.folder) in report.err and str(second.folder) in report.err
+    assert report.status == 2
+    assert len(report.err.splitlines()) == 1
+    assert "Best" not in report.out
+    assert f"different {cause}" in report.err
+    assert str(first.folder) in report.err
+    assert str(second.folder) in report.err
 
 
 def test_other_weights_are_compared_when_that_is_the_question(run, cli):
@@ -78,7 +82,8 @@ def test_folders_that_recorded_nothing_say_so_and_keep_their_own_baselines(run, 
         edit_json(path, lambda facts: facts.pop("made_from"))
     report = cli("report", first.folder, second.folder, "--out", "both")
     report.folder = Path("both")
-    assert "cannot be checked" in report.out and report.column("pq") == first.column("pq") + second.column("pq")
+    assert "cannot be checked" in report.out
+    assert report.column("pq") == first.column("pq") + second.column("pq")
     assert report.column("delta_pq")[-1] == pytest.approx(0, abs=0.1)
 
 
@@ -112,7 +117,8 @@ def test_rows_are_ranked_by_their_paired_difference(scored):
     worse = [None if value < 6 else value - 0.1 + rng.normal(0, 0.3) for value in base]
     result = scored(base.tolist(), worse, (base + 1 + rng.normal(0, 0.1, 30)).tolist())
     assert result.column("quality")[1] > result.column("quality")[2]
-    assert [line[0] for line in marked(result)] == ["1.2"] and "Best: the highest quality is at lam=1.2" in result.out
+    assert [line[0] for line in marked(result)] == ["1.2"]
+    assert "Best: the highest quality is at lam=1.2" in result.out
 
 
 def test_a_mark_says_what_it_is_best_of(scored):
@@ -127,7 +133,9 @@ def test_one_of_many_intervals_that_excludes_0_crowns_nobody(scored):
     noise = (noise - noise.mean(1, keepdims=True)) / noise.std(1, keepdims=True)
     noise[0], noise[3] = 0, noise[3] + 2.35 / 40**0.5
     result = scored(*noise.tolist())
-    assert result.column("delta_quality_low")[3] > 0 and not marked(result) and "all points at once" in result.out
+    assert result.column("delta_quality_low")[3] > 0
+    assert not marked(result)
+    assert "all points at once" in result.out
 
 
 def test_without_a_winner_it_says_how_many_items_would_do(scored):
@@ -136,7 +144,8 @@ def test_without_a_winner_it_says_how_many_items_would_do(scored):
     smallest, needed = re.search(
         r"100 items could have shown a gain of (\S+); .* about (\d+) items", result.out
     ).groups()
-    assert float(smallest) == pytest.approx(0.28, abs=0.02) and int(needed) == pytest.approx(784, rel=0.12)
+    assert float(smallest) == pytest.approx(0.28, abs=0.02)
+    assert int(needed) == pytest.approx(784, rel=0.12)
 
 
 def test_the_threshold_search_goes_on_until_the_curve_turns(run, cli):
@@ -144,7 +153,8 @@ def test_the_threshold_search_goes_on_until_the_curve_turns(run, cli):
     controls = json.loads((result.point() / "point.json").read_text())["controls"]
     curve = [control for control in controls if control["key"] == "count_th"]
     best = max(controls, key=lambda control: control["pq"])
-    assert max(curve, key=lambda control: control["pq"]) not in curve[-2:] and curve[-1]["value"] > 64
+    assert max(curve, key=lambda control: control["pq"]) not in curve[-2:]
+    assert curve[-1]["value"] > 64
 
     default = {"count_th": 16, "mask_th": 0.5}[best["key"]]
     key = f"evaluator.{best['key']}"
@@ -167,7 +177,8 @@ def test_rivals_are_ranked_and_the_first_line_says_whether_lam_wins(run):
     ranked = result.out.partition("ranked by its gain:\n")[2].partition("\n\n")[0].splitlines()[2:]
     gains = [float(line.split()[2]) for line in ranked]
     assert {line.split()[0] for line in ranked} == {"lam", "eps_scale", "count_th", "mask_th"}
-    assert gains == sorted(gains, reverse=True) and gains[0] > result.column("delta_pq")[1]
+    assert gains == sorted(gains, reverse=True)
+    assert gains[0] > result.column("delta_pq")[1]
     assert result.out.index("lam does not win") < result.out.index("highest pq")
 
 
@@ -180,9 +191,11 @@ def test_the_papers_table_has_lambda_a_bold_winner_and_the_columns_asked_for(sco
     noise = np.random.default_rng(0).normal(0, 0.1, (2, 12))
     comparison = Comparison([Sweep.open(scored(*(noise + np.array([[0], [1]])).tolist()).folder)])
     head, baseline, winner = [line for line in latex(comparison).splitlines() if line.endswith("\\\\")]
-    assert head == r"$\lambda$ & quality & $\Delta$ quality \\" and "textbf" not in baseline
+    assert head == r"$\lambda$ & quality & $\Delta$ quality \\"
+    assert "textbf" not in baseline
     assert re.fullmatch(r"\\textbf\{1.1\} & \\textbf\{\S+\} & \\textbf\{\+\S+ \[\S+ \S+\]\} \\\\", winner)
-    assert r"$\lambda$ & items \\" in latex(comparison, ["items"]) and "**1.1**" in markdown(comparison)
+    assert r"$\lambda$ & items \\" in latex(comparison, ["items"])
+    assert "**1.1**" in markdown(comparison)
 
 
 def test_verify_says_what_table_1_could_show_and_tries_an_ensemble(run):

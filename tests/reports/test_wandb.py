@@ -52,7 +52,8 @@ def assert_dashboard_is_logged(cli, evaluator, runs, *options):
     for config in configs:
         names = [config[axis].removeprefix("summary:") for axis in ("xAxis", "yAxis", "zAxis") if axis in config]
         names += config.get("mediaKeys", [])
-        assert names and set(names) <= logged
+        assert names
+        assert set(names) <= logged
         assert "metricRegex" not in config or any(re.search(config["metricRegex"], key) for key in logged)
 
 
@@ -61,7 +62,8 @@ def test_a_sweep_is_one_run_for_each_point_and_a_summary(run, cli):
     assert f"noiseknob report {result.folder} --wandb" in result.out
     runs = offline_runs(result.folder)
     (summary,) = [run for run in runs if run["start"].job_type == "summary"]
-    assert len(runs) == 5 and len({run["start"].run_group for run in runs}) == 1
+    assert len(runs) == 5
+    assert len({run["start"].run_group for run in runs}) == 1
     for row in result.rows:
         lam, haze = float(row["schedule.lam"]), float(row["dataset.haze"])
         (point,) = [run for run in runs if run["start"].display_name == f"lam={lam} dataset.haze={haze}"]
@@ -95,7 +97,8 @@ def test_the_other_dashboards_name_logged_metrics(run, cli, sd, prompts, judge, 
 
 def test_a_wandb_failure_costs_no_result(run, cli):
     result = run("logger=wandb", "logger.project=not/allowed")
-    assert "W&B failed" in result.err and result.column("pq")[0] > 0
+    assert "W&B failed" in result.err
+    assert result.column("pq")[0] > 0
     assert cli("report", result.folder, "--wandb").status == 1
 
 

@@ -90,7 +90,7 @@ def test_knobs_follow_their_formulas_on_a_closed_form_denoiser(seed):
     x = noise_of(Sampler(), ["a", "b"])().double()
     for t in range(999, 0, -20):
         a, a_next = (powered(s) if knob.apply == "table" else A[s] for s in (t, t - 20))
-        eps = gaussian(x, [t], None, None) / knob.eps_scale * (a + 1 - a) / (a / knob.tsr_k + 1 - a)
+        eps = gaussian(x, [t], None, None) / knob.knobs["eps_scale"] * (a + 1 - a) / (a / knob.knobs["tsr_k"] + 1 - a)
         x0 = (x - (1 - powered(t)) ** 0.5 * eps) / powered(t) ** 0.5
         x = a_next**0.5 * x0 + (1 - a_next) ** 0.5 * eps
     torch.testing.assert_close(sample(gaussian, knob), x0.float(), rtol=1e-4, atol=1e-6)

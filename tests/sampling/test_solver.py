@@ -40,7 +40,7 @@ def test_the_rivals_scale_the_noise_that_it_is_given(rival):
 
     def scaled(x, t, *rest):
         a = A[t[0]] ** knob.lam
-        return gaussian(x, t, *rest) / knob.eps_scale / (a / knob.tsr_k + 1 - a)
+        return gaussian(x, t, *rest) / knob.knobs["eps_scale"] / (a / knob.knobs["tsr_k"] + 1 - a)
 
     expected = by_diffusers(scaled, A**knob.lam, sampler)
     torch.testing.assert_close(sample(gaussian, knob, sampler), expected, rtol=2e-4, atol=2e-4)
@@ -55,7 +55,7 @@ def test_the_error_falls_with_the_solvers_order(solver, order):
         def exact_noise(x, t, *rest):
             return math.sqrt(1 - levels[t[0]]) / variance[t[0]] * x
 
-        plan = Sampler(steps + 1, solver=solver).plan(Schedule(MODEL), own=levels)
+        plan = Sampler(steps + 1, solver=solver).plan(Schedule(MODEL), model_levels=levels)
         x0 = solve(exact_noise, plan, None, lambda: torch.ones(1, 1)).item()
         # The exact path keeps x in step with its deviation; the last x0 is the posterior mean at the last level.
         return abs(x0 - math.sqrt(variance[0] / variance[-1]) * 0.25 * math.sqrt(levels[0]) / variance[0])
@@ -79,4 +79,5 @@ def test_it_refuses_what_has_no_meaning_for_it(run):
 
 def test_ddim_shares_the_default_samples_and_the_second_order_does_not(run):
     result = run("-m", "sampler.solver=auto,ddim,dpmpp_2m")
-    assert result.work("sampled") == 12 and result.scores(0) == result.scores(1) != result.scores(2)
+    assert result.work("sampled") == 12
+    assert result.scores(0) == result.scores(1) != result.scores(2)

@@ -88,7 +88,8 @@ def test_every_scheduler_steps_along_the_formula_with_its_labels_or_raises(name,
         try:
             scaled = noiseknob.rescale(original, 1.2)
         except ValueError as error:
-            assert name not in WORKING and name in str(error)
+            assert name not in WORKING
+            assert name in str(error)
             return
         assert type(scaled) is kind
         if "trained_betas" in parameters and options != FLOW:
@@ -96,7 +97,8 @@ def test_every_scheduler_steps_along_the_formula_with_its_labels_or_raises(name,
         plain, changed = generate(original), generate(scaled)
         assert_steps_along_the_formula(scaled, original, 1.2)
         if plain.isfinite().all():  # diffusers' inverse solver does not get through Karras sigmas.
-            assert changed.isfinite().all() and not torch.allclose(plain, changed, rtol=1e-2)
+            assert changed.isfinite().all()
+            assert not torch.allclose(plain, changed, rtol=1e-2)
             assert torch.equal(generate(noiseknob.rescale(scaled, 1.0)), plain)
 
 
@@ -104,7 +106,8 @@ def test_it_survives_saving_and_a_second_call_replaces_the_first(tmp_path):
     original = DDIMScheduler(**SD, timestep_spacing="trailing")
     before = dict(original.config), original.alphas_cumprod.clone()
     noiseknob.rescale(original, 1.3).save_pretrained(tmp_path)
-    assert dict(original.config) == before[0] and torch.equal(original.alphas_cumprod, before[1])
+    assert dict(original.config) == before[0]
+    assert torch.equal(original.alphas_cumprod, before[1])
     loaded = DDIMScheduler.from_pretrained(tmp_path)
     converted = EulerDiscreteScheduler.from_config(loaded.config)
     for scheduler in (loaded, converted):

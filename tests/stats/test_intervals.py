@@ -47,16 +47,20 @@ def test_copies_within_a_group_add_no_confidence():
 def test_only_a_gain_beyond_chance_is_crowned(run):
     clear = run("-m", "dataset.limit=12", "sampler.steps=10", "schedule.apply=x0", "schedule.lam=0.6,1.0")
     (line,) = [line for line in clear.out.splitlines() if "* best" in line]
-    assert line.split()[0] == "1.0" and clear.column("delta_pq_high")[0] < 0
+    assert line.split()[0] == "1.0"
+    assert clear.column("delta_pq_high")[0] < 0
     unclear = run("-m", "dataset.limit=12", "sampler.steps=10", "schedule.lam=1.0,1.0000001")
-    assert "* best" not in unclear.out and "No winner" in unclear.out
+    assert "* best" not in unclear.out
+    assert "No winner" in unclear.out
     few = run("-m", "dataset.limit=3", "sampler.steps=10", "schedule.apply=x0", "schedule.lam=0.6,1.0")
-    assert "* best" not in few.out and "too few" in few.out
+    assert "* best" not in few.out
+    assert "too few" in few.out
 
 
 def test_seeds_keep_their_rows_and_are_pooled_in_the_table(run):
     result = run("-m", "sampler.seed=1,2", "schedule.lam=1,1.4")
-    assert result.column("sampler.seed") == [1, 1, 2, 2] and result.column("delta_pq")[2] == 0
+    assert result.column("sampler.seed") == [1, 1, 2, 2]
+    assert result.column("delta_pq")[2] == 0
 
     def pooled(*points):
         rows = [row for point in points for row in result.scores(point)]

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from noiseknob.reports.rows import Row
-from noiseknob.reports.verdicts import crown
+from noiseknob.analysis.rows import Row
+from noiseknob.analysis.verdicts import mark_winners
 from noiseknob.sweeps.results import Scores
 from noiseknob.tasks.segmentation.panoptic import METRICS
 
@@ -34,7 +34,7 @@ def share_crowned(sweeps, families, points, images, gain=0.0):
     rng, crowned = np.random.default_rng(0), 0
     for _ in range(sweeps):
         rows = [family(rng, points, images, gain) for _ in range(families)]
-        crown(rows, [""] * families)
+        mark_winners(rows, [""] * families)
         crowned += any(row.best for some in rows for row in some)
     return crowned / sweeps
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ROOT, Run
+from conftest import ROOT, Run, stored_keys
+from safetensors.numpy import load, save
 
 from noiseknob.datasets.images import read_ids
+from noiseknob.files import digest
 
 WRITTEN_IN = {"0.1.0": "/tmp/format1", "0.2.0": "/tmp/release020"}
 SWEEPS = [
@@ -78,6 +80,30 @@ def test_the_same_command_takes_samples_and_judgements_from_the_store(cli, name,
     result = again(cli, name)  # No judge is listening.
     assert result.work("encoded") == result.work("sampled") == 0
     assert_same_figures(result.rows, table(f"sweeps/{name}"), but=["point"])
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_features_are_taken_from_the_store(cli, no_page):
+    before = stored_keys(Path("store"), "features")
+    again(cli, "sets")
+    assert sorted(stored_keys(Path("store"), "features")) == sorted(before) != []
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_samples_that_an_edited_clone_of_the_release_stored_are_made_again(cli, no_page):
+    for path in Path("store").glob("v1/samples/*/*.safetensors"):
+        content = save(load(path.read_bytes()), metadata={"noiseknob_format": "1", "code": digest("an edit")})
+        path.unlink()
+        path.with_stem(digest(content)).write_bytes(content)
+    assert again(cli, "plugin").work("sampled") == 36
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_an_old_sweep_is_not_compared_with_one_of_other_model_code(cli, no_page):
+    path = Path("mine/depth.py")
+    path.write_text(path.read_text().replace("mean(2) / 255", "mean(2) / 128"))
+    again(cli, "plugin", "schedule.lam=1.1")
+    assert "different weights or model code" in cli("report", "sweeps/plugin", "new").err
 
 
 @pytest.mark.parametrize(("release", "name"), [("0.1.0", "scenes"), ("0.2.0", "plugin"), ("0.2.0", "ensemble")])

@@ -53,7 +53,8 @@ def test_a_files_content_counts_even_with_its_size_and_time_unchanged(run, tmp_p
 
     shutil.copyfile(root / "labels/0.png", root / "labels/2.png")
     relabelled = run(*data)
-    assert work(relabelled) == (0, 0, 0, 1) and relabelled.scores()[2] != first.scores()[2]
+    assert work(relabelled) == (0, 0, 0, 1)
+    assert relabelled.scores()[2] != first.scores()[2]
 
 
 def test_an_edit_to_the_users_model_is_not_served_from_the_store(run, tmp_path, monkeypatch):
@@ -78,7 +79,8 @@ def test_batch_size_and_order_change_nothing_beyond_rounding(run):
     whole = run("dataset.limit=9", "paths.cache=a")
     run("dataset.limit=9", "+dataset.part=report", "paths.cache=b", "runtime.batch_size=3")
     pieces = run("dataset.limit=9", "paths.cache=b", "runtime.batch_size=2")
-    assert pieces.counts == whole.counts and pieces.column("pq") == pytest.approx(whole.column("pq"), abs=0.02)
+    assert pieces.counts == whole.counts
+    assert pieces.column("pq") == pytest.approx(whole.column("pq"), abs=0.02)
 
 
 def test_ctrl_c_keeps_what_was_finished(run, tmp_path):
@@ -92,7 +94,8 @@ def test_ctrl_c_keeps_what_was_finished(run, tmp_path):
         "runtime.batch_size=3",
     ]
     stopped = run(*settings, ok=False)
-    assert stopped.status == 130 and stopped.column("items") == [6, None]
+    assert stopped.status == 130
+    assert stopped.column("items") == [6, None]
     assert run(*settings).work("sampled") == 6
     keys = stored_keys(tmp_path / "home/store", "samples")
     assert len(keys) == len(set(keys)) == 12
@@ -106,7 +109,8 @@ def test_damaged_files_are_made_again(run, tmp_path, seed):
         content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
         path.write_bytes(rng.choice([content, content, content[: len(content) // 2], b""]))
     again = run("runtime.batch_size=2")
-    assert work(again) == (6, 6, 6, 6) and again.rows == first.rows
+    assert work(again) == (6, 6, 6, 6)
+    assert again.rows == first.rows
     assert work(run("runtime.batch_size=2")) == (0, 0, 0, 0)
 
 
@@ -123,7 +127,9 @@ def test_a_full_disk_is_one_line_and_leaves_no_half_file(run, tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", filling)
         full = run("schedule.lam=1.2", ok=False)
-    assert full.status == 2 and "disk or quota is full" in full.err.splitlines()[-1] and "Traceback" not in full.err
+    assert full.status == 2
+    assert "disk or quota is full" in full.err.splitlines()[-1]
+    assert "Traceback" not in full.err
     assert not list(tmp_path.rglob("*.partial"))
     assert run().work("sampled") == 0
 

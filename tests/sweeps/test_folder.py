@@ -30,7 +30,8 @@ def test_a_users_table_is_set_aside_by_a_report(run, cli, no_page):
     Path("elsewhere").mkdir()
     for out in ("same", "elsewhere"):
         Path(out, "results.csv").write_text("my notes")
-        assert cli("report", "same", "--out", out).status == 0 and b"my notes" in contents(f"{out}/replaced")
+        assert cli("report", "same", "--out", out).status == 0
+        assert b"my notes" in contents(f"{out}/replaced")
 
 
 def test_the_same_command_on_changed_data_keeps_the_earlier_sweep_whole(run, cli, tmp_path, no_page):
@@ -43,8 +44,10 @@ def test_the_same_command_on_changed_data_keeps_the_earlier_sweep_whole(run, cli
     resave(tmp_path / "data/labels", lambda image: image.transpose(Image.Transpose.FLIP_TOP_BOTTOM))
     run(*settings)
     (kept,) = Path("same/replaced").iterdir()
-    assert SAME.rows != earlier and contents(kept / "points") == files
-    assert cli("report", kept).status == 0 and Run(0, "", "", kept).rows == earlier
+    assert SAME.rows != earlier
+    assert contents(kept / "points") == files
+    assert cli("report", kept).status == 0
+    assert Run(0, "", "", kept).rows == earlier
 
 
 def test_another_sweep_leaves_nothing_of_the_earlier_one_beside_its_own(run, cli):
@@ -54,7 +57,8 @@ def test_another_sweep_leaves_nothing_of_the_earlier_one_beside_its_own(run, cli
     earlier = contents("same")
     run("paths.out=same", "schedule.lam=1.2", "dataset.limit=2")
     assert not any(Path("same", name).exists() for name in ("table.tex", "table.md", "figures", "export"))
-    assert len(list(Path("same/points").iterdir())) == 1 and earlier <= contents("same")
+    assert len(list(Path("same/points").iterdir())) == 1
+    assert earlier <= contents("same")
 
 
 def test_a_report_of_other_sweeps_leaves_no_earlier_view_beside_its_own(run, cli, no_page):
@@ -62,17 +66,20 @@ def test_a_report_of_other_sweeps_leaves_no_earlier_view_beside_its_own(run, cli
     cli("report", first.folder, "--out", "same")
     earlier = Path("same/results.csv").read_bytes()
     cli("report", second.folder, "--out", "same")
-    assert SAME.column("schedule.lam") == [1.2] and earlier in contents("same/replaced")
+    assert SAME.column("schedule.lam") == [1.2]
+    assert earlier in contents("same/replaced")
 
 
 def test_a_table_whose_points_are_gone_is_not_blanked(run, cli, no_page):
     run("-m", "paths.out=same", "schedule.lam=1,1.3")
     earlier = Path("same/results.csv").read_bytes()
     shutil.rmtree(SAME.point(1))
-    assert cli("report", "same").status == 1 and earlier in contents("same/replaced")
+    assert cli("report", "same").status == 1
+    assert earlier in contents("same/replaced")
     partial = SAME.rows
     shutil.rmtree("same/points")
-    assert cli("report", "same").status == 1 and SAME.rows == partial
+    assert cli("report", "same").status == 1
+    assert SAME.rows == partial
 
 
 def test_a_stopped_run_without_the_store_loses_no_finished_point(run, cli, no_page):
@@ -83,7 +90,8 @@ def test_a_stopped_run_without_the_store_loses_no_finished_point(run, cli, no_pa
     shutil.rmtree("home/store")
     Path("interrupted").unlink()
     assert run(*settings, "runtime.batch_size=3", ok=False).status == 130
-    assert cli("report", "same").status == 0 and SAME.rows == earlier
+    assert cli("report", "same").status == 0
+    assert SAME.rows == earlier
 
 
 def test_a_second_sweep_into_a_folder_in_use_is_refused(run, no_page):

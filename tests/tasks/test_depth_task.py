@@ -113,7 +113,8 @@ def test_nyu_is_cropped_and_clipped_to_ten_metres(score):
 def test_what_cannot_be_scored_says_why(score):
     for prediction, truth, reason in ([[1, 2, 3, 4], INVALID, "no valid pixel"], [[1, np.nan], [1, 2], "not finite"]):
         result = score(prediction, truth)
-        assert metrics(result) == [None, None] and reason in result.out
+        assert metrics(result) == [None, None]
+        assert reason in result.out
     assert "must have the photo's size" in score([1, 2, 3], [1, 2], ok=False).err
 
 
@@ -127,7 +128,8 @@ def test_the_middlebury_pair(score, middlebury):
     blurred = gaussian_filter(np.where(valid, truth, 3), 15)
     fitted = np.polyval(np.polyfit(blurred[valid], truth[valid], 1), blurred[valid]) / truth[valid]
     expected = [100 * np.abs(fitted - 1).mean(), 100 * ((fitted > 0.8) & (fitted < 1.25)).mean()]
-    assert metrics(score(blurred, data=data)) == pytest.approx(expected, abs=1e-3) and 2 < expected[0] < 10
+    assert metrics(score(blurred, data=data)) == pytest.approx(expected, abs=1e-3)
+    assert 2 < expected[0] < 10
 
 
 def test_the_median_is_marigolds_but_for_the_fit(middlebury):
@@ -137,7 +139,7 @@ def test_the_median_is_marigolds_but_for_the_fit(middlebury):
     truth, rng = np.nan_to_num(middlebury[1], posinf=3)[::5, ::5], np.random.default_rng(0)
     noisy = truth + 3 * gaussian_filter(rng.normal(size=(7, *truth.shape)), (0, 5, 5))
     members = (noisy * rng.uniform(0.1, 0.3, (7, 1, 1)) + rng.uniform(-0.2, 0, (7, 1, 1))).astype(np.float32)
-    ours = merge(list(members), 0.5).output
+    ours = merge(list(members)).output
     theirs = MarigoldDepthPipeline.ensemble_depth(torch.tensor(members)[:, None])[0].numpy()
 
     def unexplained(one, other):
@@ -145,24 +147,26 @@ def test_the_median_is_marigolds_but_for_the_fit(middlebury):
 
     assert unexplained(ours, theirs) < 0.01
     assert unexplained(ours, truth) < min(1.05 * unexplained(theirs, truth), unexplained(members[0], truth) / 3)
-    np.testing.assert_allclose(merge(list(members[::-1]), 0.5).output, ours, atol=1e-6)
+    np.testing.assert_allclose(merge(list(members[::-1])).output, ours, atol=1e-6)
 
 
 def test_the_median_keeps_the_models_units():
     depth = np.array([[1, 2], [4, 8]], np.float32)
     for members in ([depth] * 3, [depth / 2 - 1, depth, 3 * depth + 2], [depth, np.full_like(depth, 9), depth]):
-        np.testing.assert_allclose(merge(members, 0.5).output, depth, rtol=1e-6)
+        np.testing.assert_allclose(merge(members).output, depth, rtol=1e-6)
     holed = np.where(depth == 8, np.nan, depth)
-    np.testing.assert_allclose(merge([depth, holed], 0.5).output, holed, rtol=1e-6)
+    np.testing.assert_allclose(merge([depth, holed]).output, holed, rtol=1e-6)
 
 
 def test_a_plug_in_keeps_its_metric_and_files_and_gains_ours(run, example):
     own = run("-m", *example, "evaluator=depth_error", "sampler.steps=20", "sampler.ensemble=1,5")
-    assert own.column("abs_rel")[1] < own.column("abs_rel")[0] < 1 and "delta1" not in own.rows[0]
+    assert own.column("abs_rel")[1] < own.column("abs_rel")[0] < 1
+    assert "delta1" not in own.rows[0]
     with zipfile.ZipFile(own.point() / "predictions.zip") as archive:
         assert {Path(name).suffix for name in archive.namelist()} == {".npy"}
     ours = run(*example, "evaluator=depth", "sampler.steps=20")
-    assert ours.work("sampled") == 0 and 1 < ours.column("abs_rel")[0] < 100
+    assert ours.work("sampled") == 0
+    assert 1 < ours.column("abs_rel")[0] < 100
 
     write("mine/evaluator/depth.yaml", Path("mine/evaluator/depth_error.yaml").read_text())
     assert run(*example, "evaluator=depth", "sampler.steps=20").column("abs_rel") == own.column("abs_rel")[:1]
@@ -181,5 +185,6 @@ def test_the_experiment_runs_marigold(cli, middlebury):
     model = [f"model.base={saved('marigold')}", "runtime.threads=1"]
     result = cli("run", "experiment=depth", *model, *data, "logger=none", "paths.out=out")
     result.folder = Path("out")
-    assert result.status == 0 and len(set(result.column("abs_rel"))) == 12
+    assert result.status == 0
+    assert len(set(result.column("abs_rel"))) == 12
     assert result.work("sampled") == 60

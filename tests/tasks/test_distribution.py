@@ -47,7 +47,8 @@ def test_a_sweep_is_scored_on_the_class_token_and_features_are_computed_once(sco
     result = scored(*sweep, "evaluator.reference=real")
     assert_scores_of(result, 1, real)
     assert result.column("delta_kid_low")[1] < result.column("delta_kid")[1] < result.column("delta_kid_high")[1]
-    assert result.column("delta_fd")[1] and result.column("delta_fd_low")[1] is None
+    assert result.column("delta_fd")[1]
+    assert result.column("delta_fd_low")[1] is None
 
     shutil.copytree("real/cats", "copy")
     Path("copy/0.png").rename("copy/z.png")
@@ -57,18 +58,21 @@ def test_a_sweep_is_scored_on_the_class_token_and_features_are_computed_once(sco
     Image.new("L", (9, 9), 200).save(real[3])
     changed = scored(*sweep, "evaluator.reference=real")
     assert_scores_of(changed, 0, real)
-    assert changed.work("sampled") == 0 and len(stored_keys(tmp_path / "home/store", "features")) == 3 * 20 + 1
+    assert changed.work("sampled") == 0
+    assert len(stored_keys(tmp_path / "home/store", "features")) == 3 * 20 + 1
 
 
 def test_without_a_reference_there_is_vendi_alone(scored):
     (row,) = scored().rows
-    assert 1 < float(row["vendi"]) < 6 and not row.keys() & {"kid", "precision"}
+    assert 1 < float(row["vendi"]) < 6
+    assert not row.keys() & {"kid", "precision"}
 
 
 def test_too_few_pictures_leave_a_metric_empty_and_say_why(scored):
     save_pictures("real", 12)
     result = scored("-m", "schedule.lam=1,1.3", "evaluator.reference=real")
-    assert result.column("fd") == [None, None] and None not in result.column("recall")
+    assert result.column("fd") == [None, None]
+    assert None not in result.column("recall")
     assert "at least 9 pictures" in result.out
 
 

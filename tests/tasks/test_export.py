@@ -15,9 +15,9 @@ from pycocotools import mask
 from samples import edit_json, resave, write_folder
 
 from noiseknob.datasets.images import id_colours, read_ids
-from noiseknob.machine import cores
-from noiseknob.tasks.exporter import Named
-from noiseknob.tasks.segmentation.export import COCO
+from noiseknob.processes import cores
+from noiseknob.tasks.base import ExportedItems
+from noiseknob.tasks.segmentation.export import write_predictions
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -27,8 +27,8 @@ def test_pngs_and_masks_are_those_of_pillow_and_pycocotools(tmp_path):
     values = np.uint32([0, 1, 300, 2**24 - 1])
     maps = [rng.choice(values, shape) for shape in ((1, 1), (1, 9), (7, 1), (20, 31))]
     maps += [np.zeros((3, 4), np.uint8), np.ones((3, 4), np.uint8), np.eye(5, dtype=bool)]
-    items = [Named(f"{row}.jpg", None) for row in range(len(maps))]
-    COCO.write_predictions(tmp_path, items, lambda rows: ((maps[row], {}) for row in rows))
+    ids = [f"{row}.jpg" for row in range(len(maps))]
+    write_predictions(tmp_path, ExportedItems(ids, [None] * len(ids), lambda rows: ((maps[row], {}) for row in rows)))
     instances = iter(json.loads((tmp_path / "instances.json").read_text()))
     for ids, annotation in zip(
         maps, json.loads((tmp_path / "predictions.json").read_text())["annotations"], strict=True
@@ -47,16 +47,20 @@ def test_labels_that_changed_since_the_run_are_not_exported(run, cli, tmp_path):
     first = cli("export", result.folder)
     (png,) = result.folder.glob("export/truth-*/0.png")
     scored = read_ids(png)
-    assert first.status == 0 and "cannot be checked" not in first.out
+    assert first.status == 0
+    assert "cannot be checked" not in first.out
 
     resave(root / "labels", lambda image: image.transpose(Image.FLIP_LEFT_RIGHT))
     second = cli("export", result.folder)
-    assert second.status == 1 and f"labels in {root} have changed" in second.err
+    assert second.status == 1
+    assert f"labels in {root} have changed" in second.err
     assert len(list(result.folder.glob("export/truth-*.json"))) == 1
 
     edit_json(result.point() / "point.json", lambda facts: facts.update(made_from=None, controls=[]))
     third = cli("export", result.folder)
-    assert third.status == 0 and "cannot be checked" in third.out and np.array_equal(read_ids(png), scored)
+    assert third.status == 0
+    assert "cannot be checked" in third.out
+    assert np.array_equal(read_ids(png), scored)
 
 
 def test_an_ensemble_exports_its_votes_as_scores(run, cli):
@@ -67,8 +71,7 @@ def test_an_ensemble_exports_its_votes_as_scores(run, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_several_processes_export_the_same_files(run, cli, tmp_path, monkeypatch, method):
+def test_several_processes_export_the_same_files(run, cli, tmp_path, monkeypatch):
     def exported():
         assert cli("export", result.folder).status == 0
         return {path: path.read_bytes() for path in result.folder.glob("export/**/*.*")}
@@ -78,10 +81,9 @@ def test_several_processes_export_the_same_files(run, cli, tmp_path, monkeypatch
     for name, value in {
         "_ROWS_PER_PROCESS": 1,
         "_ROWS_AT_ONCE": 2,
-        "_START_METHOD": method,
         "cores": lambda: 2,
     }.items():
-        monkeypatch.setattr(f"noiseknob.parallel.{name}", value)
+        monkeypatch.setattr(f"noiseknob.processes.{name}", value)
     assert exported() == alone
 
 

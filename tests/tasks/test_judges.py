@@ -65,7 +65,8 @@ def test_a_flaky_judge_is_retried_and_nothing_is_asked_twice(run, sd, prompts, j
         [20],
     ]
     assert judge.requests[1]["time"] - judge.requests[0]["time"] >= 1
-    assert "red car" not in json.dumps(judge.requests[0]) and len(judge.requests[-1]["messages"]) == 5
+    assert "red car" not in json.dumps(judge.requests[0])
+    assert len(judge.requests[-1]["messages"]) == 5
     assert json.loads((result.point() / "details.jsonl").read_text())["alignment"] == "4/5"
     run(*settings, "evaluator.timeout=9")
     assert len(judge.requests) == 9
@@ -74,16 +75,21 @@ def test_a_flaky_judge_is_retried_and_nothing_is_asked_twice(run, sd, prompts, j
 def test_a_reply_without_a_score_is_missing_and_leaves_both_sides(run, sd, prompts, judge):
     judge.script += ["Score: 8", "Score: 3", "Score: 3", "Score: 2", "Score: 3", "Score: 3", *["I cannot say."] * 3]
     result = run("-m", *sd, *prompts, *judge, "schedule.lam=1,1.2")
-    assert result.column("missing") == [0, 1] and result.column("items") == [2, 2]
-    assert result.column("fidelity") == [5, 3] and result.column("delta_fidelity") == [0, 1]
+    assert result.column("missing") == [0, 1]
+    assert result.column("items") == [2, 2]
+    assert result.column("fidelity") == [5, 3]
+    assert result.column("delta_fidelity") == [0, 1]
 
 
 def test_an_outage_loses_no_turn(run, sd, prompts, judge):
     judge.script += [*["Score: 5"] * 4, lambda handler: respond(handler, b"{}", 503)]
     settings = [*sd, *prompts, *judge, "evaluator.retries=0"]
     failed = run(*settings, ok=False)
-    assert failed.status == 1 and "503" in failed.err and failed.column("overall") == [None]
-    assert run(*settings).column("overall") == [(15 + 11) / 2] and len(judge.requests) == 7
+    assert failed.status == 1
+    assert "503" in failed.err
+    assert failed.column("overall") == [None]
+    assert run(*settings).column("overall") == [(15 + 11) / 2]
+    assert len(judge.requests) == 7
 
 
 def test_the_key_reaches_the_judge_and_nothing_else(run, sd, prompts, judge, monkeypatch, tmp_path):
@@ -97,7 +103,8 @@ def test_the_key_reaches_the_judge_and_nothing_else(run, sd, prompts, judge, mon
         f"evaluator.base_url=http://u:{KEY}@localhost",
     ):
         results.append(run(*settings, mistake, ok=False))
-    assert [result.status for result in results] == [2, 0, 2, 2, 2] and judge.requests[0]["key"] == f"Bearer {KEY}"
+    assert [result.status for result in results] == [2, 0, 2, 2, 2]
+    assert judge.requests[0]["key"] == f"Bearer {KEY}"
     assert not any(KEY in result.out + result.err for result in results)
     assert list(tmp_path.rglob("*.wandb"))
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
@@ -138,7 +145,8 @@ def test_a_real_judge_prefers_each_pictures_own_prompt(reference):
         for shift in (0, 2)
     )
     print(f"own {np.mean(own):.3f}, swapped {np.mean(swapped):.3f}")
-    assert np.mean(own) > np.mean(swapped) and all(0 <= score <= 1 for score in own + swapped)
+    assert np.mean(own) > np.mean(swapped)
+    assert all(0 <= score <= 1 for score in own + swapped)
 
 
 @pytest.mark.slow
@@ -154,6 +162,9 @@ def test_a_real_judge_always_gives_scores(run, sd, tmp_path):
         "runtime.threads=2",
     )
     fidelity, alignment, aesthetics = (result.column(name)[0] for name in ("fidelity", "alignment", "aesthetics"))
-    assert 0 < fidelity < 10 and 1 < alignment < 5 and 0 < aesthetics < 10
+    assert 0 < fidelity < 10
+    assert 1 < alignment < 5
+    assert 0 < aesthetics < 10
     assert result.column("overall") == pytest.approx([fidelity + alignment + aesthetics])
-    assert result.column("missing") == [0] and SMOL in result.out
+    assert result.column("missing") == [0]
+    assert SMOL in result.out

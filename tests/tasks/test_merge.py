@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from noiseknob.datasets.base import present
-from noiseknob.datasets.drawing import VALIDATION_STREAM, draw_scene
+from noiseknob.datasets.scenes import VALIDATION_STREAM, draw_scene
 from noiseknob.sampling.plan import Sampler
 from noiseknob.tasks.registry import task_of
 
@@ -36,7 +36,8 @@ def row(text):
 def test_properties(seed):
     members, rng = ensemble(seed), np.random.default_rng(seed)
     same = merge([members[0]] * len(members), 1.0)
-    assert np.array_equal(same.output, members[0]) and set(same.confidence.values()) <= {1.0}
+    assert np.array_equal(same.output, members[0])
+    assert set(same.confidence.values()) <= {1.0}
 
     shuffled = [members[n] for n in rng.permutation(len(members))]
     renamed = [np.append(0, 1 + rng.choice(2**24 - 1, 15, replace=False))[member] for member in shuffled]
@@ -67,7 +68,8 @@ def test_properties(seed):
 )
 def test_hand_worked_votes(members, vote_th, expected, confidence):
     merged = merge([row(member) for member in members], vote_th)
-    assert merged.output.tolist() == row(expected).tolist() and merged.confidence == confidence
+    assert merged.output.tolist() == row(expected).tolist()
+    assert merged.confidence == confidence
 
 
 def test_more_segments_than_the_members_type_can_number():
@@ -78,7 +80,8 @@ def test_more_segments_than_the_members_type_can_number():
 
 def test_boolean_masks_merge():
     merged = merge([row(text).astype(bool) for text in ("0111", "0110", "0110")], 0.5)
-    assert merged.output.tolist() == [[0, 1, 1, 0]] and merged.confidence == {1: 1}
+    assert merged.output.tolist() == [[0, 1, 1, 0]]
+    assert merged.confidence == {1: 1}
 
 
 def test_members_are_ordinary_samples(run):

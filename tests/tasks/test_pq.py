@@ -174,7 +174,8 @@ def test_the_panopticapi_backend_agrees(run, tiny, reference, no_page):
         "sampler.steps=20",
     ]
     result = run("-m", *tiny, *data, "evaluator.backend=builtin,panopticapi")
-    assert result.counts[0] == result.counts[1] and result.column("tp")[0] > 0
+    assert result.counts[0] == result.counts[1]
+    assert result.column("tp")[0] > 0
     assert result.column("pq")[0] == pytest.approx(result.column("pq")[1])
     assert (result.work("sampled"), result.work("scored")) == (2, 4)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from conftest import completion, respond
 
-from noiseknob.store.shelf import Shelf
+from noiseknob.store.cache import Cache
 from noiseknob.tasks.generation.judges.replies import parse_score
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -67,19 +67,23 @@ def test_only_the_judges_own_score_is_read(reply, score):
 def test_empty_replies_are_missing_until_the_next_run(judged, judge):
     judge.script += ["Score: 8", "I cannot say.", says(None), " \n"]
     outage = judged()
-    assert outage.column("missing") == [1] and outage.column("alignment") == [3]
+    assert outage.column("missing") == [1]
+    assert outage.column("alignment") == [3]
     assert "empty" in details(outage)[0]["reason"]
     judge.requests.clear()
     judge.usual = "Score: 5"
     after = judged()
-    assert after.column("missing") == [0] and after.column("alignment") == [4] and len(judge.requests) == 2
+    assert after.column("missing") == [0]
+    assert after.column("alignment") == [4]
+    assert len(judge.requests) == 2
 
 
 def test_a_refused_prompt_is_missing_with_its_reason(judged, judge):
     refusal = fails("This prompt breaks the content policy.")
     judge.usual = lambda handler: (refusal if "red car" in str(judge.requests[-1]) else says("Score: 4"))(handler)
     for result in judged(), judged():
-        assert result.column("missing") == [1] and result.column("overall") == [12]
+        assert result.column("missing") == [1]
+        assert result.column("overall") == [12]
         assert [(row["fidelity"], row["alignment"]) for row in result.scores()] == [(4, None), (4, 4)]
         assert "content policy" in details(result)[0]["reason"]
 
@@ -89,7 +93,9 @@ def test_a_judge_that_refuses_everything_stops_the_sweep(judged, judge, answered
     judge.script += ["Score: 3"] * answered
     judge.usual = fails("This model takes no pictures.")
     refused = judged(ok=False)
-    assert refused.status == 2 and "takes no pictures" in refused.err and "evaluator.judge" in refused.err
+    assert refused.status == 2
+    assert "takes no pictures" in refused.err
+    assert "evaluator.judge" in refused.err
     judge.usual = "Score: 3"
     assert judged().column("missing") == [0]
 
@@ -105,7 +111,8 @@ def test_a_reasoning_model_needs_no_setting(judged, judge, refuses):
 
     judge.usual = answer
     result = judged()
-    assert result.column("overall") == [12] and result.column("missing") == [0]
+    assert result.column("overall") == [12]
+    assert result.column("missing") == [0]
     assert len(judge.requests) == 6 + (len(refuses) or 1)
     assert ("temperature" in judge.requests[-1]) == ("temperature" not in refuses)
 
@@ -136,17 +143,18 @@ def test_a_model_that_changes_within_an_item_scores_all_its_turns(judged, judge)
     judge.script.append(says("Score: 2", "old"))
     judge.usual = says("Score: 4", "new")
     stopped = judged(ok=False)
-    assert stopped.status == 2 and "as old and now as new" in stopped.err
+    assert stopped.status == 2
+    assert "as old and now as new" in stopped.err
     assert [(row["overall"], row["judge"]) for row in judged().scores()] == [(12, "new")] * 2
 
 
 def rewrite_judgements(store, change):
     for folder in store.glob("v1/judgements/*/"):
-        shelf = Shelf(store, "judgements", folder.name)
-        values = {key: json.dumps(change(*json.loads(shelf.get(key))[:2])).encode() for key in shelf._index}
+        cache = Cache(store, "judgements", folder.name)
+        values = {key: json.dumps(change(*json.loads(cache.get(key))[:2])).encode() for key in cache._index}
         for path in folder.glob("*.safetensors"):
             path.unlink()
-        shelf.put(values)
+        cache.put(values)
     for path in store.glob("v1/scores/*/*.safetensors"):
         path.unlink()
 

@@ -27,7 +27,6 @@ class LDMSeg:
     base: str = BASE.default
     image_size: int = 512
 
-    stored_as: ClassVar = "LDMSeg"
     takes: ClassVar = "image"
     gives: ClassVar = "segments"
     thresholds: ClassVar = {"mask_th": 0.5, "count_th": 512, "overlap_th": 0.5}

@@ -15,8 +15,9 @@ from noiseknob.errors import UserError, one_line
 from noiseknob.files import read_json
 from noiseknob.hub import load_component
 from noiseknob.models.base import Size
-from noiseknob.models.ldmseg.checkpoint import CURE
-from noiseknob.models.segmenter import Masks, square_pixels
+from noiseknob.models.ldmseg.checkpoint import HINT
+from noiseknob.models.masks import Masks
+from noiseknob.models.pixels import square_pixels
 from noiseknob.models.unet import prepare_unet
 
 LATENT_SCALE = 0.18215  # Of both the image latents and the label latents.
@@ -85,7 +86,7 @@ def _open(checkpoint: Path, unet_config: Path) -> tuple[Any, nn.Sequential]:
     except Exception as error:  # A foreign file can fail in any of these steps, in many ways.
         raise UserError(
             f"{checkpoint} is not an LDMSeg checkpoint that fits {unet_config} ({one_line(error)[:160]}); "
-            f"check model.base, or {CURE}"
+            f"check model.base, or {HINT}"
         ) from error
     return unet, decoder
 

@@ -17,7 +17,6 @@ WEIGHTS = Path(__file__).with_name("weights.safetensors")
 class Mini:
     checkpoint: Path | None = None  # Weights from scripts/train_mini.py, in place of the embedded ones.
 
-    stored_as: ClassVar = "Mini"
     takes: ClassVar = "image"
     gives: ClassVar = "segments"
     thresholds: ClassVar = {"mask_th": 0.5, "count_th": 16, "overlap_th": 0.5}

@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from noiseknob.datasets.base import Picture
-from noiseknob.datasets.drawing import SIZE
+from noiseknob.datasets.scenes import SIZE
 from noiseknob.errors import UserError
 from noiseknob.models.base import Size
-from noiseknob.models.segmenter import Masks, square_pixels
+from noiseknob.models.masks import Masks
+from noiseknob.models.pixels import square_pixels
 from noiseknob.schedules.tables import scaled_linear
 
 BITS = 4  # A label latent is the 4 bits of the segment id, averaged over 4×4 pixels.

@@ -1,7 +1,6 @@
 """Reads a single checkpoint file, and tells which pipeline it belongs to."""
 
 import pickle
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +34,3 @@ def family(checkpoint: Path) -> str:
             "give it as model.lora, and otherwise name its pipeline in model.config"
         )
     return str(fetch_diffusers_config(weights)["pretrained_model_name_or_path"])
-
-
-if __name__ == "__main__":
-    try:
-        print(family(Path(sys.argv[1])))
-    except UserError as error:
-        sys.exit(str(error))

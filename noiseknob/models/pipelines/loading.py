@@ -12,7 +12,7 @@ import torch
 from noiseknob.errors import UserError, one_line
 from noiseknob.hub import load_component
 from noiseknob.models.pipelines.checkpoint import read_weights
-from noiseknob.models.pipelines.source import Source
+from noiseknob.models.pipelines.source import PipelineSource
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def quiet() -> Iterator[None]:
         yield
 
 
-def pipeline_class(source: Source, name: str) -> Any:
+def pipeline_class(source: PipelineSource, name: str) -> Any:
     try:
         return getattr(diffusers, name)
     except (AttributeError, ImportError, RuntimeError) as error:
@@ -44,7 +44,7 @@ def pipeline_class(source: Source, name: str) -> Any:
         ) from error
 
 
-def load_pipeline(source: Source, kind: Any, dtype: torch.dtype) -> Any:
+def load_pipeline(source: PipelineSource, kind: Any, dtype: torch.dtype) -> Any:
     absent = {name: None for name, value in source.index.items() if value == [None, None]}  # Such as SD3's T5.
     try:
         if source.checkpoint:
@@ -55,13 +55,13 @@ def load_pipeline(source: Source, kind: Any, dtype: torch.dtype) -> Any:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Each component has errors of its own.
-        cure = "name the pipeline that it belongs to in model.config" if source.checkpoint else "download it again"
+        hint = "name the pipeline that it belongs to in model.config" if source.checkpoint else "download it again"
         raise UserError(
-            f"{source.name} cannot be loaded as a {kind.__name__} ({one_line(error)[:300]}); {cure}"
+            f"{source.name} cannot be loaded as a {kind.__name__} ({one_line(error)[:300]}); {hint}"
         ) from error
 
 
-def _whole(source: Source, pipe: Any) -> Any:
+def _whole(source: PipelineSource, pipe: Any) -> Any:
     """What a checkpoint file lacks is left without values."""
     for network in networks_of(pipe):
         if lacking := [name for name, parameter in network.named_parameters() if parameter.is_meta]:
@@ -69,7 +69,7 @@ def _whole(source: Source, pipe: Any) -> Any:
     return pipe
 
 
-def _networks(source: Source, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
+def _networks(source: PipelineSource, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
     """Loaded one by one, since a pipeline's own loader makes up the weights that a file lacks."""
     for component, (library, name) in source.components.items():
         module = __import__(library) if library in ("diffusers", "transformers") else None
@@ -79,7 +79,7 @@ def _networks(source: Source, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
 
 
 def load_lora(pipe: Any, lora: Path) -> None:
-    misfit, cure = f"model.lora={lora} does not fit {type(pipe).__name__}", "name one that was trained on this model"
+    misfit, hint = f"model.lora={lora} does not fit {type(pipe).__name__}", "name one that was trained on this model"
     matrices = [tensor for tensor in read_weights("model.lora", lora).values() if getattr(tensor, "ndim", 0) > 1]
     if not hasattr(pipe, "load_lora_weights"):
         raise UserError(f"{misfit}, which takes no LoRA; leave it out")
@@ -87,10 +87,10 @@ def load_lora(pipe: Any, lora: Path) -> None:
     try:
         pipe.load_lora_weights(str(lora.parent), weight_name=lora.name, local_files_only=True)
     except Exception as error:  # diffusers and peft have many.
-        raise UserError(f"{misfit} ({one_line(error)[:200]}); {cure}") from error
+        raise UserError(f"{misfit} ({one_line(error)[:200]}); {hint}") from error
     # diffusers only warns of weights that match no layer. Converting a LoRA may copy matrices, but drops none.
     if _size(pipe) - before < max(sum(matrix.numel() for matrix in matrices), 1):
-        raise UserError(f"{misfit}: it has weights for layers that the model lacks; {cure}")
+        raise UserError(f"{misfit}: it has weights for layers that the model lacks; {hint}")
 
 
 def networks_of(pipe: Any) -> list[torch.nn.Module]:

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from noiseknob.errors import UserError, require
 from noiseknob.files import digest_path, read_json
-from noiseknob.machine import cores
 from noiseknob.models.base import NOTHING, check_image_size
-from noiseknob.models.pipelines.lora import locate_lora
 from noiseknob.models.pipelines.schedulers import check_settings
 from noiseknob.models.pipelines.signature import REQUIRED, Parameters, parameters_in_source, parameters_of
-from noiseknob.models.pipelines.source import Source, locate
+from noiseknob.models.pipelines.source import PipelineSource, locate, locate_lora
 from noiseknob.models.prompts import TokenLimits
 from noiseknob.plugins.build import unknown_key
+from noiseknob.processes import cores
 from noiseknob.sampling.plan import Sampler
-from noiseknob.schedules.knobs import MODEL, Schedule
+from noiseknob.schedules.knobs import Schedule
 
 if TYPE_CHECKING:
     import torch
@@ -53,12 +52,10 @@ class PipelineModel:
     image_size: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
-    schedule: ClassVar = MODEL
+    is_pipeline: ClassVar = True
 
     def check(self, fetch: bool) -> None:
         source = self._source(fetch)
-        if any(library == "transformers" for library, _ in source.components.values()):
-            require("transformers", "text", source.name)
         if parameters := parameters_in_source(self._class_name(source)):
             self._check_call(source, parameters)
 
@@ -68,17 +65,17 @@ class PipelineModel:
     def fingerprint(self) -> Any:
         return {"files": self._source().fingerprint(), "call": self._arguments()}
 
-    def _source(self, fetch: bool = False) -> Source:
+    def _source(self, fetch: bool = False) -> PipelineSource:
         return locate(self.base, fetch=fetch)
 
-    def _class_name(self, source: Source) -> str:
+    def _class_name(self, source: PipelineSource) -> str:
         return str(source.index["_class_name"])
 
     def _arguments(self) -> dict[str, Any]:
         """Those of the pipeline's call that are the same for every batch."""
         return dict(self.options)
 
-    def _check_call(self, source: Source, parameters: Parameters) -> None:
+    def _check_call(self, source: PipelineSource, parameters: Parameters) -> None:
         for name in self.options:
             if name not in parameters:
                 raise unknown_key(f"model.options.{name}", [known for known in parameters if known not in _OURS])
@@ -102,7 +99,6 @@ class Diffusers(PipelineModel):
     guidance: float | None = None
     config: str | None = None  # For a `base` that is one file: the pipeline that has its settings and tokenizers.
 
-    stored_as: ClassVar = "Diffusers"
     takes: ClassVar = ("prompt", NOTHING)
     gives: ClassVar = "picture"
 
@@ -134,8 +130,8 @@ class Diffusers(PipelineModel):
         parameters = parameters_in_source(self._class_name(source))
         prompted = "prompt" in parameters if parameters else any("tokenizer" in name for name in source.components)
         if prompted != (takes == "prompt"):
-            wanted, cure = ("a prompt", "dataset=prompts") if prompted else ("no input", "dataset=seeds")
-            raise UserError(f"{source.name} takes {wanted}; choose a data set such as {cure}")
+            wanted, hint = ("a prompt", "dataset=prompts") if prompted else ("no input", "dataset=seeds")
+            raise UserError(f"{source.name} takes {wanted}; choose a data set such as {hint}")
         super().accepts(takes, schedule, sampler)
 
     def cuts_short(self, prompt: str) -> bool:
@@ -172,24 +168,24 @@ class Diffusers(PipelineModel):
         folders = [source.path(name) for name, (_, kind) in source.components.items() if "Tokenizer" in kind]
         return TokenLimits(folders, arguments.get("max_sequence_length"))
 
-    def _source(self, fetch: bool = False) -> Source:
+    def _source(self, fetch: bool = False) -> PipelineSource:
         return locate(self.base, self.config, fetch)
 
     def _arguments(self) -> dict[str, Any]:
         own = {"guidance_scale": self.guidance, "height": self.image_size, "width": self.image_size}
         return self.options | {name: value for name, value in own.items() if value is not None}
 
-    def _check_call(self, source: Source, parameters: Parameters) -> None:
-        model, cure = f"{source.name}, a {self._class_name(source)},", "name a text-to-image or unconditional pipeline"
+    def _check_call(self, source: PipelineSource, parameters: Parameters) -> None:
+        model, hint = f"{source.name}, a {self._class_name(source)},", "name a text-to-image or unconditional pipeline"
         needed = [name for name in parameters if parameters[name] is REQUIRED and name not in (*_OURS, *self.options)]
         if needed or {"controlnet", "adapter"} & set(source.components):
             lacking = f"`{needed[0]}`" if needed else "a control image"
-            raise UserError(f"{model} needs {lacking}, which noiseknob does not give; {cure}")
+            raise UserError(f"{model} needs {lacking}, which noiseknob does not give; {hint}")
         if "num_frames" in parameters or not {"prompt", "batch_size"} & set(parameters):
-            raise UserError(f"{model} does not make a batch of pictures from prompts or from nothing; {cure}")
+            raise UserError(f"{model} does not make a batch of pictures from prompts or from nothing; {hint}")
         for name in ("generator", "num_inference_steps", "output_type"):
             if name not in parameters:
-                raise UserError(f"{model} takes no `{name}`, which noiseknob must set; {cure}")
+                raise UserError(f"{model} takes no `{name}`, which noiseknob must set; {hint}")
         for key, name in {"guidance": "guidance_scale", "image_size": "height"}.items():
             if getattr(self, key) is not None and name not in parameters:
                 raise UserError(f"{model} takes no `{name}`; set model.{key}=null")
@@ -200,7 +196,6 @@ class Diffusers(PipelineModel):
 class Marigold(PipelineModel):
     """Affine-invariant depth, from 0 for the nearest point to 1. `image_size` is the long side; 0 keeps the photo's."""
 
-    stored_as: ClassVar = "Marigold"
     takes: ClassVar = "image"
     gives: ClassVar = "depth"
     batch_sizes: ClassVar = {"cpu": 1, "cuda": 8}
@@ -216,7 +211,7 @@ class Marigold(PipelineModel):
         with quiet():
             return Depth(self._load(dtype), self._source().name, self._arguments(), device)
 
-    def _class_name(self, source: Source) -> str:
+    def _class_name(self, source: PipelineSource) -> str:
         name, predicts = source.index["_class_name"], source.index.get("prediction_type") or "depth"
         if name not in ("MarigoldDepthPipeline", "MarigoldPipeline") or predicts != "depth":  # The second is v1-0's.
             found = name if predicts == "depth" else f"pipeline for {predicts}"

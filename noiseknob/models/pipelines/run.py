@@ -16,11 +16,24 @@ from noiseknob.errors import NotFinite, UserError, one_line
 from noiseknob.models.memory import out_of_memory
 from noiseknob.models.pipelines.cpu import tune_for_cpu
 from noiseknob.models.pipelines.loading import networks_of, quiet
-from noiseknob.models.pipelines.schedulers import check_settings, chosen, idle, is_turned, no_eta
+from noiseknob.models.pipelines.schedulers import (
+    check_settings,
+    choose_scheduler,
+    idle_knob_error,
+    needs_rescaling,
+    no_eta_error,
+)
 from noiseknob.models.pipelines.signature import parameters_of
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import MODEL, Schedule
-from noiseknob.schedules.turned import KnobError, Turned, rebuilt, replace_method, solver_in, table_settings
+from noiseknob.schedules.rescaled import (
+    KnobError,
+    RescaledScheduler,
+    rebuilt,
+    replace_method,
+    scheduler_traits,
+    table_settings,
+)
 
 Array = NDArray[Any]
 Generators = list[torch.Generator]
@@ -33,13 +46,13 @@ class Steps:
     """A scheduler for one batch. It gets each item's generator, whether or not the pipeline hands that on."""
 
     def __init__(self, own: Any, generators: Generators, schedule: Schedule, sampler: Sampler) -> None:
-        self.scheduler, self.turned = _scheduler(own, schedule, sampler)
+        self.scheduler, self.rescaled = _scheduler(own, schedule, sampler)
         self.taken = 0
         self._step, self._generators = self.scheduler.step, generators
         self._unused = [generator.get_state() for generator in generators]
         parameters = inspect.signature(self._step).parameters
         if sampler.eta and "eta" not in parameters:
-            raise no_eta(type(self.scheduler).__name__)
+            raise no_eta_error(type(self.scheduler).__name__)
         supplied = {"generator": generators, "eta": sampler.eta}
         self._supplied = {name: value for name, value in supplied.items() if name in parameters}
         # A pipeline that was written for DDIM passes these to any scheduler.
@@ -57,22 +70,22 @@ class Steps:
         return result
 
     def _check_start(self) -> None:
-        if self.turned and (knob := self.turned.idle_knob()):
-            raise idle(knob)
+        if self.rescaled and (knob := self.rescaled.idle_knob()):
+            raise idle_knob_error(knob)
         if any(torch.equal(g.get_state(), state) for g, state in zip(self._generators, self._unused, strict=True)):
             raise KnobError("it does not draw each item's noise from that item's generator, so no two runs would pair")
 
 
-def _scheduler(own: Any, schedule: Schedule, sampler: Sampler) -> tuple[Any, Turned | None]:
+def _scheduler(own: Any, schedule: Schedule, sampler: Sampler) -> tuple[Any, RescaledScheduler | None]:
     check_settings(type(own).__name__, own.config, schedule, sampler)  # Some pipelines swap the one that was saved.
-    name, changes = chosen(type(own).__name__, own.config, sampler)
+    name, changes = choose_scheduler(type(own).__name__, own.config, sampler)
     scheduler = getattr(diffusers, name).from_config(own.config, **changes) if changes else rebuilt(own)
-    solver = solver_in(scheduler)
-    if solver is None or not is_turned(schedule):
+    traits = scheduler_traits(scheduler)
+    if traits is None or not needs_rescaling(schedule):
         return scheduler, None
     if schedule.name != MODEL:
         scheduler = rebuilt(scheduler, **table_settings(schedule.table()))
-    return scheduler, Turned(scheduler, solver, schedule)
+    return scheduler, RescaledScheduler(scheduler, traits, schedule)
 
 
 class Pipeline:
@@ -97,12 +110,12 @@ class Pipeline:
         except Exception as error:  # Pipelines check their arguments in all manner of ways.
             if (steps and steps.taken) or isinstance(error, UserError) or out_of_memory(error):
                 raise
-            raise UserError(f"{self.name} cannot start ({one_line(error)[:300]}); {self._cure(sampler)}") from error
+            raise UserError(f"{self.name} cannot start ({one_line(error)[:300]}); {self._hint(sampler)}") from error
         if not steps.taken:
             raise UserError(f"{self.name} does not step with its scheduler, so no knob reaches it; name another model")
         return output
 
-    def _cure(self, sampler: Sampler) -> str:
+    def _hint(self, sampler: Sampler) -> str:
         pictures = [name for name in self.parameters if _PICTURE.fullmatch(name)]
         if "prompt" in self.parameters and pictures:
             return f"if it needs `{pictures[0]}`, name a text-to-image pipeline, since noiseknob gives only a prompt"

@@ -1,16 +1,16 @@
-"""A pipeline's files: a folder in diffusers' layout, its copy from the Hub, or one checkpoint file. No torch."""
+"""Finds a pipeline's files and its LoRA, on disk or on the Hub. It does not import torch."""
 
 import functools
-import subprocess
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from noiseknob.errors import UserError
+from noiseknob.errors import PointError, UserError
 from noiseknob.files import digest_path, read_json
 from noiseknob.hub import cached_snapshot, component_digest, preferred_weights, reaching_hub, weight_files
+from noiseknob.processes import Child
 
 INDEX = "model_index.json"
 CHECKPOINTS = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
@@ -19,7 +19,7 @@ _VOCABULARIES = ("tokenizer.json", "merges.txt", "vocab.txt", "*.model")
 
 
 @dataclass(frozen=True)
-class Source:
+class PipelineSource:
     name: str  # As the user wrote it, with its key, for messages.
     folder: Path  # It holds the index and each component's settings.
     checkpoint: Path | None = None  # The weights, if they are in one file rather than in that folder.
@@ -87,7 +87,7 @@ def _components(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
     }
 
 
-def locate(base: str, config: str | None = None, fetch: bool = False) -> Source:
+def locate(base: str, config: str | None = None, fetch: bool = False) -> PipelineSource:
     """The network is used only if `fetch` is set and the files are not on disk."""
     path = Path(base).expanduser()
     if not path.is_file():
@@ -99,27 +99,27 @@ def locate(base: str, config: str | None = None, fetch: bool = False) -> Source:
     if path.suffix not in CHECKPOINTS:
         raise UserError(f"model.base={base} is no checkpoint; name a .safetensors file, or the folder that has {INDEX}")
     settings = _whole("model.config", config or _family(path, path.stat().st_mtime_ns), fetch, path)
-    return Source(f"model.base={base}", settings.folder, path)
+    return PipelineSource(f"model.base={base}", settings.folder, path)
 
 
-def _whole(key: str, name: str, fetch: bool, checkpoint: Path | None = None) -> Source:
+def _whole(key: str, name: str, fetch: bool, checkpoint: Path | None = None) -> PipelineSource:
     given, folder = f"{key}={name}", Path(name).expanduser()
     if folder.is_dir():
         if not (folder / INDEX).is_file():
             raise UserError(f"{given} has no {INDEX}; name a folder that a pipeline's save_pretrained wrote")
-        cure = "name a whole copy"
+        hint = "name a whole copy"
     else:
         cached = cached_snapshot(name)
         cached = cached if cached and (cached / INDEX).is_file() else None
-        if fetch and (cached is None or Source(given, cached, checkpoint).lacking()):
+        if fetch and (cached is None or PipelineSource(given, cached, checkpoint).lacking()):
             cached = fetch_pipeline(key, name, with_weights=checkpoint is None)
-        cure = f"run `{_command(name, with_weights=checkpoint is None)}`"
+        hint = f"run `{_command(name, with_weights=checkpoint is None)}`"
         if cached is None:
-            raise UserError(f"{given} is not on disk: check the name, or {cure}")
+            raise UserError(f"{given} is not on disk: check the name, or {hint}")
         folder = cached
-    source = Source(given, folder, checkpoint)
+    source = PipelineSource(given, folder, checkpoint)
     if lacking := source.lacking():
-        raise UserError(f"{given} lacks {lacking}: {cure}")
+        raise UserError(f"{given} lacks {lacking}: {hint}")
     return source
 
 
@@ -162,11 +162,56 @@ def _files_in(files: Iterable[Path], folder: str) -> list[Path]:
 def _family(checkpoint: Path, version: int) -> str:
     """The repository whose settings fit a checkpoint. Only diffusers can tell, and a login node keeps free of torch."""
     if "torch" in sys.modules:
-        from noiseknob.models.pipelines.checkpoint import family
+        return _read_family(checkpoint)
+    with Child(f"the process that read {checkpoint}", _read_family) as child:
+        child.send(checkpoint)
+        try:
+            return str(child.receive())
+        except PointError as error:
+            raise UserError(f"model.base={checkpoint} cannot be read ({error}); download it again") from error
 
-        return family(checkpoint)
-    command = [sys.executable, "-m", "noiseknob.models.pipelines.checkpoint", str(checkpoint.absolute())]
-    answer = subprocess.run(command, capture_output=True, text=True)
-    if answer.returncode:
-        raise UserError((answer.stderr.strip() or f"model.base={checkpoint} cannot be read").splitlines()[-1])
-    return answer.stdout.split()[-1]
+
+def _read_family(checkpoint: Path) -> str:
+    from noiseknob.models.pipelines.checkpoint import family
+
+    return family(checkpoint)
+
+
+def locate_lora(name: str, fetch: bool = False) -> Path:
+    """A file; or the only weights in a folder or a Hub repository; or `owner/repository/file`."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        return _only_lora(name, path.iterdir())
+    repository, file = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
+    if name.startswith(("/", ".", "~")) or repository.endswith(CHECKPOINTS) or Path(path.parts[0]).is_dir():
+        raise UserError(f"model.lora={name}: no such file; check the path")
+    return _hub_lora(name, repository, file, fetch)
+
+
+def _hub_lora(name: str, repository: str, file: str, fetch: bool) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    folder = cached_snapshot(repository)
+    if folder and file and (folder / file).is_file():
+        return folder / file
+    if folder and not file and _lora_files(folder.iterdir()):
+        return _only_lora(name, folder.iterdir())
+    if not fetch:
+        raise UserError(f"model.lora={name} is not on disk: check the name, or run `hf download {repository} {file}`")
+    with reaching_hub("model.lora", name, f"hf download {repository} {file}"):
+        file = file or _only_lora(name, map(Path, list_repo_files(repository))).as_posix()
+        return Path(hf_hub_download(repository, file))
+
+
+def _lora_files(files: Iterable[Path]) -> list[Path]:
+    files = list(files)
+    return [file for file in files if file.suffix == ".safetensors"] or preferred_weights(files)
+
+
+def _only_lora(name: str, files: Iterable[Path]) -> Path:
+    weights = _lora_files(files)
+    if len(weights) != 1:
+        raise UserError(f"model.lora={name} has {len(weights)} files of weights; name one, as in {name}/FILE")
+    return weights[0]

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from noiseknob.errors import UserError, require
+from noiseknob.errors import UserError
 from noiseknob.files import read_json
 from noiseknob.hub import HubFiles, component_digest, folder_of
 from noiseknob.models.base import Fingerprint, check_image_size
-from noiseknob.models.pipelines.source import INDEX, Source
+from noiseknob.models.pipelines.source import INDEX, PipelineSource
 from noiseknob.models.prompts import TokenLimits
 from noiseknob.schedules.tables import BETA_END, BETA_START, TRAIN_STEPS
 
@@ -51,7 +51,6 @@ class StableDiffusion:
     image_size: int = 512
     safety_checker: bool = True  # Where the checkpoint has one.
 
-    stored_as: ClassVar = "StableDiffusion"
     takes: ClassVar = "prompt"
     gives: ClassVar = "picture"
     batch_sizes: ClassVar = {"cpu": 1, "cuda": 16}
@@ -62,7 +61,6 @@ class StableDiffusion:
             raise ValueError(f"model.guidance must be a finite number, 1 (no guidance) or more, not {self.guidance}")
 
     def check(self, fetch: bool) -> None:
-        require("transformers", "text", "model=sd15")
         instead = "choose model=diffusers, or use noiseknob.rescale on that model's own pipeline"
         if (on_disk := folder_of(self.base)) and (on_disk / INDEX).is_file():  # Before it is said to lack a UNet.
             self._check_architecture(on_disk, instead)
@@ -108,7 +106,7 @@ class StableDiffusion:
 
     def _check_architecture(self, base: Path, instead: str) -> None:
         """A part that this model does not load would be left out without a word."""
-        source = Source(f"model.base={self.base}", base)
+        source = PipelineSource(f"model.base={self.base}", base)
         kind, foreign = source.index["_class_name"], sorted(set(source.components) - _COMPONENTS)
         if {"controlnet", "adapter"} & set(foreign):
             raise UserError(

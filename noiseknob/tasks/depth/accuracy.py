@@ -7,7 +7,7 @@ import numpy as np
 
 from noiseknob.errors import UserError
 from noiseknob.stats.metrics import Floats, Metric
-from noiseknob.tasks.evaluator import Case, Row
+from noiseknob.tasks.evaluator import Case, ItemScores
 
 _DELTA = 1.25
 _LEAST_DEPTH = 1e-6  # delta1 divides by the prediction.
@@ -20,7 +20,7 @@ def _fit(predicted: Floats, true: Floats) -> tuple[float, float]:
     return float(scale), float(true.mean() - scale * predicted.mean())
 
 
-def _unscored(reason: str) -> Row:
+def _unscored(reason: str) -> ItemScores:
     return {"abs_rel": None, "delta1": None, "details": {"reason": reason}}
 
 
@@ -30,7 +30,7 @@ class DepthAccuracy:
     needs: ClassVar = frozenset({"depth"})
     metrics: ClassVar = (Metric("abs_rel", higher_is_better=False, digits=2), Metric("delta1", digits=2))
 
-    def score(self, case: Case) -> Row:
+    def score(self, case: Case) -> ItemScores:
         output, truth = case.output.squeeze(), np.squeeze(case.truth)
         if output.shape != truth.shape:
             raise UserError(
@@ -45,7 +45,7 @@ class DepthAccuracy:
             return _unscored("its predicted depth is not finite at every valid pixel")
 
         scale, shift = _fit(predicted, true)
-        least, greatest = case.items.dataset.depth_range
+        least, greatest = case.dataset_info["depth_range"]
         aligned = (scale * predicted + shift).clip(max(least, _LEAST_DEPTH), greatest)
         return {
             "abs_rel": 100 * np.mean(np.abs(aligned - true) / true),

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from noiseknob.datasets.base import Picture
-from noiseknob.tasks.drawing import Drawing, Example, Panel, Shape, blended, resized
+from noiseknob.tasks.drawing import Example, Panel, Shape, resized
 
 _NEAR_TO_FAR = ((200, 40, 60), (250, 160, 80), (255, 250, 190), (110, 195, 165), (75, 70, 165))
 _RIGHT_TO_WRONG = ((10, 10, 40), (120, 30, 110), (235, 105, 40), (252, 255, 165))
@@ -15,7 +15,7 @@ _INVALID = 128
 _WORST_ERROR = 0.25  # Where delta1 ends.
 
 
-def _map(values: Any, shape: Shape) -> NDArray[np.float32] | None:
+def resized_map(values: Any, shape: Shape) -> NDArray[np.float32] | None:
     """None unless it is one map of numbers: a user's classes may mean anything by depth."""
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiu" or values.squeeze().ndim != 2:
         return None
@@ -38,8 +38,8 @@ def _range(depth: NDArray[Any]) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _panels(example: Example) -> list[Panel]:
-    depth = _map(example.output, example.shape)
+def panels(example: Example) -> list[Panel]:
+    depth = resized_map(example.output, example.shape)
     if depth is None:
         return []
     if example.truth is None:
@@ -60,12 +60,3 @@ def _panels(example: Example) -> list[Panel]:
         ),
         Panel("truth", f"Red: {low:.3g}. Blue: {high:.3g}. Grey: invalid.", _coloured(truth, low, high, _NEAR_TO_FAR)),
     ]
-
-
-def overlay(photo: Picture, output: NDArray[Any]) -> Picture | None:
-    """Red for near and blue for far, over a trace of the photo."""
-    panels = _panels(Example(output, (photo.shape[0], photo.shape[1]), None, None, {}))
-    return blended(photo, panels[0].pixels, 0.8) if panels else None
-
-
-DRAWING = Drawing(_panels, truth="depth", thumbnail=_map)

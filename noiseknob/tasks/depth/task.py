@@ -1,7 +1,50 @@
-"""Depth: a model gives a map of numbers, known up to a scale and a shift."""
+"""Depth: the model gives a map of numbers that is known up to a scale and a shift."""
 
-from noiseknob.tasks.base import Task
-from noiseknob.tasks.depth.drawing import DRAWING, overlay
-from noiseknob.tasks.depth.merge import merge
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any, ClassVar
 
-DEPTH = Task("depth (with ground truth), consistency, diversity or none", merge=merge, drawing=DRAWING, overlay=overlay)
+import numpy as np
+from numpy.typing import NDArray
+
+from noiseknob.tasks.base import Merged, Task
+from noiseknob.tasks.depth import drawing
+from noiseknob.tasks.drawing import Example, Panel, Shape
+
+
+class Depth(Task):
+    name = "depth"
+    evaluators = "depth (with ground truth), consistency, diversity or none"
+    dataset_members: ClassVar = {"depth_range": (0.0, math.inf)}  # Predictions are clipped to it before scoring.
+    truth = "depth"
+    distance_in_percent = True
+
+    def merge(self, outputs: Sequence[NDArray[Any]]) -> Merged:
+        """Return the median of the maps, once each has their median mean and deviation. It keeps the model's units."""
+        maps = np.stack(outputs).reshape(len(outputs), -1).astype(np.result_type(outputs[0], np.float32))
+        finite = np.isfinite(maps).all(0)
+        if finite.any():
+            means = maps.mean(1, np.float64, keepdims=True, where=finite)
+            deviations = np.sqrt(np.square(maps - means).mean(1, keepdims=True, where=finite))
+            scales = np.divide(np.median(deviations), deviations, out=np.ones_like(deviations), where=deviations > 0)
+            maps *= scales
+            maps += np.median(means) - scales * means
+        return Merged(np.median(maps, 0).reshape(outputs[0].shape))
+
+    def mean_distance(self, outputs: Sequence[NDArray[Any]]) -> float | None:
+        """Return the mean absolute difference of the maps, once each has median 0 and mean absolute value 1."""
+        maps = np.stack(outputs)
+        depths = maps[:, np.isfinite(maps).all(0)].astype(np.float64)
+        if not depths.size:
+            return None
+        depths -= np.median(depths, 1, keepdims=True)
+        spreads = np.abs(depths).mean(1, keepdims=True)
+        depths /= np.where(spreads > 0, spreads, 1)
+        return float(np.mean([np.abs(one - other).mean() for one, other in combinations(depths, 2)]))
+
+    def draw(self, example: Example) -> list[Panel]:
+        return drawing.panels(example)
+
+    def thumbnail(self, truth: Any, shape: Shape) -> NDArray[Any] | None:
+        return drawing.resized_map(truth, shape)

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from noiseknob.datasets.base import Picture
-from noiseknob.errors import UserError, require
-from noiseknob.files import read_json
+from noiseknob.errors import UserError
+from noiseknob.files import digest, read_json
 from noiseknob.hub import HubFiles, component_digest, load_component
+from noiseknob.plugins.source import builtin_code
 from noiseknob.tasks.evaluator import Remember
 
 FEATURES = HubFiles(
@@ -32,7 +33,6 @@ class FeatureNetwork:
         self.name, self.device = name, "cpu"
 
     def check(self, fetch: bool) -> None:
-        require("transformers", "text", "a feature network")
         kind = read_json(FEATURES.locate(self.name, fetch) / "config.json").get("model_type")
         if not str(kind).startswith("dinov2"):
             raise UserError(f"{FEATURES.key}={self.name} is a model of the type {kind}; name a DINOv2 model")
@@ -51,7 +51,8 @@ class FeatureNetwork:
         from transformers import AutoModel
 
         network = load_component(AutoModel, FEATURES.locate(self.name), dtype=torch.float32)
-        return self.fingerprint(), network.to(self.device)
+        changes = builtin_code(__name__, "noiseknob.datasets.images").key()  # The second reads reference images.
+        return digest([self.fingerprint(), changes]) if changes else self.fingerprint(), network.to(self.device)
 
     def of(self, pictures: Sequence[Picture], remember: Remember) -> NDArray[np.float32]:
         return self.of_each(pictures, pictures.__getitem__, remember)

@@ -1,23 +1,63 @@
-"""Generation: a model gives a picture, or nothing where a safety checker blanks it."""
+"""Generation: the model gives an image, or nothing where a safety checker blanks it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from noiseknob.tasks.base import Task
-from noiseknob.tasks.generation.drawing import DRAWING
+from noiseknob.stats.metrics import Metric
+from noiseknob.tasks.base import PairwiseEvaluator, Task
+from noiseknob.tasks.drawing import Example, Panel
+from noiseknob.tasks.evaluator import Case, ItemScores
+from noiseknob.tasks.generation.features import FeatureNetwork
 
 
-def _misfit(picture: NDArray[Any]) -> str | None:
-    return None if picture.dtype == np.uint8 and picture.shape[2:] == (3,) else "uint8 of the shape (rows, cols, 3)"
+class Generation(Task):
+    name = "picture"
+    evaluators = "xiqe, vqascore, distribution, diversity or none"
+    counts = ("blanked",)
+    draws_on_input = False
+    loose_files = True
+
+    def check_output(self, output: NDArray[Any]) -> None:
+        if output.dtype != np.uint8 or output.shape[2:] != (3,):
+            raise ValueError("uint8 of the shape (rows, cols, 3)")
+
+    def diversity_evaluator(self, samples: int, features: str) -> object:
+        return FeatureDiversity(samples, FeatureNetwork(features))
+
+    def draw(self, example: Example) -> list[Panel]:
+        image = Image.fromarray(example.output)
+        image.thumbnail(example.shape[::-1], reducing_gap=1)
+        return [Panel("prediction", "", np.asarray(image))]
 
 
-GENERATION = Task(
-    "xiqe, vqascore, distribution, diversity or none",
-    loose_files=True,
-    dear_outputs=True,
-    counts=("blanked",),
-    misfit=_misfit,
-    drawing=DRAWING,
-)
+class FeatureDiversity(PairwiseEvaluator):
+    """The mean cosine distance between the features of an item's samples."""
+
+    metrics = (Metric("diversity"),)
+
+    def __init__(self, samples: int, network: FeatureNetwork) -> None:
+        super().__init__(samples)
+        self.network = network
+
+    def check(self, fetch: bool) -> None:
+        self.network.check(fetch)
+
+    def fingerprint(self) -> Any:
+        return [self.needs_samples, self.network.fingerprint()]
+
+    def prepare(self, device: str) -> None:
+        self.network.prepare(device)
+
+    def score(self, case: Case) -> ItemScores:
+        return self.score_batch([case])[0]
+
+    def score_batch(self, cases: Sequence[Case]) -> list[ItemScores]:
+        images = [image for case in cases for image in case.outputs]
+        features = self.network.of(images, cases[0].remember).astype(np.float64)
+        units = features / np.linalg.norm(features, axis=1, keepdims=True)
+        # Over all pairs of unit vectors, the mean of 1 - cosine is their total variance.
+        return [{"diversity": float(own.var(0, ddof=1).sum())} for own in np.split(units, len(cases))]

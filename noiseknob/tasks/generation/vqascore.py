@@ -14,7 +14,6 @@ QUESTION = 'Does this picture show "{prompt}"? Answer yes or no.'
 
 @dataclass
 class VQAScore(Judged):
-    stored_as: ClassVar = "VQAScore"
     metrics: ClassVar = (Metric("vqascore"),)
 
     def fingerprint(self) -> Any:

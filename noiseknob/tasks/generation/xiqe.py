@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from noiseknob.stats.metrics import Metric
-from noiseknob.tasks.evaluator import Case, Row
+from noiseknob.tasks.evaluator import Case, ItemScores
 from noiseknob.tasks.generation.judges.base import Judged
 from noiseknob.tasks.generation.judges.verdict import Verdict
 
@@ -37,7 +37,6 @@ TURNS = {  # Lowest score, highest score, question. The prompt stays hidden unti
 
 @dataclass
 class XIQE(Judged):
-    stored_as: ClassVar = "XIQE"
     metrics: ClassVar = tuple(Metric(name, digits=2) for name in ("overall", *TURNS))
 
     def fingerprint(self) -> Any:
@@ -51,7 +50,7 @@ class XIQE(Judged):
             turns.append(verdict.reply)
             yield name, verdict
 
-    def score(self, case: Case) -> Row:
+    def score(self, case: Case) -> ItemScores:
         row = super().score(case)
         scores = [row[name] for name in TURNS]
         return row | {"overall": None if None in scores else sum(scores)}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from noiseknob.datasets.base import IdMap, Picture, present
-from noiseknob.tasks.drawing import Drawing, Example, Panel, Region, blended, resized
+from noiseknob.tasks.drawing import Example, Panel, Region, blended, resized
 from noiseknob.tasks.segmentation.matching import VOID, Matching, overlaps
 
 
@@ -71,13 +71,13 @@ def _truth(ids: IdMap, matching: Matching | None) -> Panel:
     return _panel("truth", caption, ids, regions)
 
 
-def _panels(example: Example) -> list[Panel]:
+def panels(example: Example) -> list[Panel]:
     matching = _matching(example.details)
     prediction = _prediction(example, matching)
     return [prediction] if example.truth is None else [prediction, _truth(example.truth, matching)]
 
 
-def _summary(example: Example) -> str:
+def summary(example: Example) -> str:
     if not (matching := _matching(example.details)):
         return ""
     return f"{len(matching.matched)} matched, {len(matching.false)} false, {len(matching.missed)} missed"
@@ -85,12 +85,9 @@ def _summary(example: Example) -> str:
 
 def overlay(photo: Picture, output: NDArray[Any]) -> Picture:
     """Each segment in a colour over the photo, with white outlines."""
-    panel = _prediction(Example(output, (photo.shape[0], photo.shape[1]), None, None, {}), None)
+    panel = _prediction(Example(output, (photo.shape[0], photo.shape[1])), None)
     numbers = panel.pixels
     picture = blended(photo, panel.picture(), np.where(numbers == VOID, np.float32(0), np.float32(0.6))[..., None])
     picture[:-1][numbers[:-1] != numbers[1:]] = 255
     picture[:, :-1][numbers[:, :-1] != numbers[:, 1:]] = 255
     return picture
-
-
-DRAWING = Drawing(_panels, _summary, truth="panoptic", thumbnail=lambda truth, shape: resized(truth.ids, shape))

@@ -1,7 +1,7 @@
 """Id maps in COCO's formats, for panopticapi and pycocotools."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,8 +12,8 @@ from noiseknob.datasets.base import IdMap, Panoptic, unlabelled
 from noiseknob.datasets.images import id_png
 from noiseknob.errors import UserError
 from noiseknob.files import write
-from noiseknob.parallel import on_all_cores
-from noiseknob.tasks.exporter import Exporter, Named, Prediction
+from noiseknob.processes import on_all_cores
+from noiseknob.tasks.base import ExportedItems
 
 CATEGORIES = [{"id": 1, "name": "segment", "isthing": 1}]
 Scored = tuple[Panoptic, Mapping[int, float] | None]  # With its segments' scores; ground truth has none.
@@ -59,12 +59,12 @@ def _png_names(ids: Iterable[str]) -> list[str]:
 
 
 def _write_pngs(
-    folder: Path, items: Sequence[Named], names: list[str], read: Callable[[range], Iterable[Scored]], rows: range
+    folder: Path, items: ExportedItems, names: list[str], read: Callable[[range], Iterable[Scored]], rows: range
 ) -> tuple[list[Any], list[Any], list[Any]]:
     """Returns their entries in `images` and `annotations`, and the scored segments as run-length masks."""
     images, annotations, instances = [], [], []
     for row, (segmentation, scores) in zip(rows, read(rows), strict=True):
-        (id_, given), name = items[row], names[row]
+        id_, given, name = items.ids[row], items.image_ids[row], names[row]
         (folder / name).unlink(missing_ok=True)  # A link there must not be written through.
         (folder / name).write_bytes(id_png(segmentation.ids))
         image_id, (height, width) = row + 1 if given is None else given, segmentation.ids.shape
@@ -82,12 +82,12 @@ def _write_pngs(
     return images, annotations, instances
 
 
-def _write_set(path: Path, items: Sequence[Named], read: Callable[[range], Iterable[Scored]]) -> list[Any]:
+def _write_set(path: Path, items: ExportedItems, read: Callable[[range], Iterable[Scored]]) -> list[Any]:
     """Writes a panoptic JSON, which is there only while its PNGs are whole, and returns the scored segments."""
     folder = path.absolute().with_suffix("")
     folder.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
-    stretches = on_all_cores(partial(_write_pngs, folder, items, _png_names(id_ for id_, _ in items), read), len(items))
+    stretches = on_all_cores(partial(_write_pngs, folder, items, _png_names(items.ids), read), len(items.ids))
     images, annotations, instances = (
         [entry for part in parts for entry in part] for parts in zip(*stretches, strict=True)
     )
@@ -95,26 +95,24 @@ def _write_set(path: Path, items: Sequence[Named], read: Callable[[range], Itera
     return instances
 
 
-def _predicted(read: Callable[[range], Iterable[Prediction]], rows: range) -> Iterator[Scored]:
-    for ids, confidence in read(rows):
+def _predicted(predictions: ExportedItems, rows: range) -> Iterator[Scored]:
+    for ids, confidence in predictions.read(rows):
         if ids is None:
             raise UserError("the model gave no id map for one of the items, so they cannot be exported")
         yield unlabelled(ids), confidence
 
 
-def _true(read: Callable[[range], Iterable[Panoptic]], rows: range) -> Iterator[Scored]:
-    return ((truth, None) for truth in read(rows))
+def _true(truth: ExportedItems, rows: range) -> Iterator[Scored]:
+    return ((segmentation, None) for segmentation, _ in truth.read(rows))
 
 
-def _write_predictions(folder: Path, items: Sequence[Named], read: Callable[[range], Iterable[Prediction]]) -> Path:
-    instances = _write_set(folder / "predictions.json", items, partial(_predicted, read))
+def write_predictions(folder: Path, predictions: ExportedItems) -> Path:
+    """Write a panoptic JSON with its PNGs, and an instance JSON. Return the panoptic JSON."""
+    instances = _write_set(folder / "predictions.json", predictions, partial(_predicted, predictions))
     write(folder / "instances.json", json.dumps(instances))
     return folder / "predictions.json"
 
 
-def _write_truth(path: Path, items: Sequence[Named], read: Callable[[range], Iterable[Panoptic]]) -> None:
-    """With every category set to 1."""
-    _write_set(path, items, partial(_true, read))
-
-
-COCO = Exporter("panoptic", _write_predictions, _write_truth)
+def write_truth(path: Path, truth: ExportedItems) -> None:
+    """Write the ground truth as a panoptic JSON with its PNGs, with every category set to 1."""
+    _write_set(path, truth, partial(_true, truth))

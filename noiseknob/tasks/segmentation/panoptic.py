@@ -1,17 +1,40 @@
 """`evaluator=panoptic`: class-agnostic panoptic quality."""
 
+import contextlib
+import io
+import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 from noiseknob.datasets.base import Panoptic, Segment
+from noiseknob.datasets.images import id_colours
 from noiseknob.errors import require
 from noiseknob.stats.metrics import Metric
-from noiseknob.tasks.evaluator import Case, Row
+from noiseknob.tasks.evaluator import Case, ItemScores
 from noiseknob.tasks.segmentation.matching import VOID, Matching, Overlaps, match, overlaps
-from noiseknob.tasks.segmentation.official import official_counts
-from noiseknob.tasks.thresholds import Thresholds
+
+
+def official_counts(truth: Panoptic, prediction: Panoptic, true_area: Mapping[int, int]) -> dict[str, float]:
+    """panopticapi reads PNGs from disk, and trusts the areas that it is given: these are counted ones."""
+    from panopticapi.evaluation import pq_compute_single_core
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+
+        def annotation(name: str, segmentation: Panoptic, area: Mapping[int, int]) -> dict[str, Any]:
+            id_colours(segmentation.ids).save(Path(folder, name), compress_level=1)
+            segments = [
+                {"id": id_, "category_id": 1, "iscrowd": int(segment.crowd), "area": area.get(id_, 0)}
+                for id_, segment in segmentation.segments.items()
+            ]
+            return {"image_id": 0, "file_name": name, "segments_info": segments}
+
+        pair = annotation("truth.png", truth, true_area), annotation("prediction.png", prediction, {})
+        result = pq_compute_single_core(0, [pair], folder, folder, {1: {"id": 1, "isthing": 1}})[1]
+    return {"tp": result.tp, "fp": result.fp, "fn": result.fn, "iou_sum": float(result.iou)}
+
 
 COUNTS = ("tp", "fp", "fn")
 _SEGMENTS = {"tp": 1, "fp": 0.5, "fn": 0.5}
@@ -44,7 +67,7 @@ def _breakdown(truth: Panoptic, counts: Overlaps, matching: Matching) -> dict[st
 
 
 @dataclass
-class PanopticQuality(Thresholds):
+class PanopticQuality:
     backend: Literal["builtin", "panopticapi"] = "builtin"
 
     takes: ClassVar = "segments"
@@ -70,7 +93,7 @@ class PanopticQuality(Thresholds):
             else {}
         )
 
-    def score(self, case: Case) -> Row:
+    def score(self, case: Case) -> ItemScores:
         truth: Panoptic = case.truth
         if case.output.shape != truth.ids.shape:
             raise ValueError(f"the id map of {case.id} is {case.output.shape}, its ground truth {truth.ids.shape}")

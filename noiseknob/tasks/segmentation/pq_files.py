@@ -14,7 +14,7 @@ from noiseknob.datasets.base import Picture
 from noiseknob.datasets.images import read_id_colours
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
-from noiseknob.parallel import on_all_cores
+from noiseknob.processes import on_all_cores
 from noiseknob.stats.bootstrap import percentile_interval, resampled_sums
 from noiseknob.stats.metrics import Floats, Metric
 from noiseknob.tasks.segmentation.matching import Matching, colour_overlaps, match_segments

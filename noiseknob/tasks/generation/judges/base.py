@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from noiseknob.errors import require
 from noiseknob.hub import HubFiles, component_digest
 from noiseknob.stats.metrics import Metric
-from noiseknob.tasks.evaluator import Case, Row
+from noiseknob.tasks.evaluator import Case, ItemScores
 from noiseknob.tasks.generation.judges.replies import parse_score
 from noiseknob.tasks.generation.judges.verdict import Judge, Unanswered, Verdict
 
@@ -38,6 +38,7 @@ class Judged:
 
     takes: ClassVar = "picture"
     needs: ClassVar = frozenset({"prompt"})
+    reads_truth: ClassVar = False
     counts: ClassVar = ("missing",)
     metrics: ClassVar[Sequence[Metric]]
 
@@ -55,12 +56,17 @@ class Judged:
         self.device = "cpu"
 
     @property
-    def threads(self) -> int:
+    def judge_name(self) -> str:
+        return self.judge
+
+    @property
+    def scoring_threads(self) -> int:
         return self.concurrency if self.base_url else 1
 
     def check(self, fetch: bool) -> None:
-        require("openai" if self.base_url else "transformers", "text", "a judge")
-        if not self.base_url:
+        if self.base_url:
+            require("openai", "text", "a remote judge")
+        else:
             WEIGHTS.locate(self.judge, fetch)
 
     def fingerprint(self) -> Any:
@@ -88,7 +94,7 @@ class Judged:
 
         return LocalJudge(WEIGHTS.locate(self.judge), self.device, self.max_tokens)
 
-    def still_good(self, row: Row) -> bool:
+    def still_good(self, row: ItemScores) -> bool:
         return not row.get("unanswered") and self._still_served(row.get("judge"))
 
     def _still_served(self, model: str | None) -> bool:
@@ -99,7 +105,7 @@ class Judged:
             verdict = Verdict(*stored)
             return not verdict.is_empty and self._still_served(verdict.model)
 
-        return Verdict(*case.remember([case.output, question], ask, good=good, recheck=not self.base_url))
+        return Verdict(*case.remember([case.output, question], ask, good=good))
 
     def rate(self, case: Case, turns: Sequence[str], low: int, high: int) -> Verdict:
         verdict = self._remembered(case, turns, lambda: self.asked.rate(case.output, turns, low, high))
@@ -114,8 +120,8 @@ class Judged:
         """Each metric's name and verdict, as it is answered."""
         raise NotImplementedError
 
-    def score(self, case: Case) -> Row:
-        row: Row = {metric.name: None for metric in self.metrics}
+    def score(self, case: Case) -> ItemScores:
+        row: ItemScores = {metric.name: None for metric in self.metrics}
         details = {}
         try:
             for name, verdict in self.verdicts(case):

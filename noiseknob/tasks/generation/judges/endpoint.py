@@ -25,7 +25,7 @@ _UNSUPPORTED = re.compile(r"unsupported|not support|deprecated|only the default"
 _HARMLESS = ["Reply with the word OK."]
 
 
-class Reply(NamedTuple):
+class ChatReply(NamedTuple):
     text: str
     model: str | None
     finish_reason: str | None
@@ -54,7 +54,7 @@ class Endpoint:
         self._serving: str | None = None
         self._lock = threading.RLock()
 
-    def ask(self, picture: Picture, turns: Sequence[str], tokens: int, **more: Any) -> Reply | None:
+    def ask(self, picture: Picture, turns: Sequence[str], tokens: int, **more: Any) -> ChatReply | None:
         """None where the body is no chat completion."""
         try:
             try:
@@ -99,7 +99,7 @@ class Endpoint:
                 "so that one model scores all pictures"
             )
 
-    def _send(self, client: Any, picture: Picture, turns: Sequence[str], tokens: int, **more: Any) -> Reply | None:
+    def _send(self, client: Any, picture: Picture, turns: Sequence[str], tokens: int, **more: Any) -> ChatReply | None:
         """Sent again, with other settings from then on, if the answer shows that the model needs them."""
         messages = _messages(picture, turns)
         while True:
@@ -121,14 +121,14 @@ class Endpoint:
             with self._lock:
                 self.settings = self.settings._replace(**changes)
 
-    def _read(self, answer: Any) -> Reply:
+    def _read(self, answer: Any) -> ChatReply:
         choice = answer.choices[0]
         text = choice.message.content or getattr(choice.message, "refusal", None) or ""
         thought_tokens = getattr(getattr(answer.usage, "completion_tokens_details", None), "reasoning_tokens", 0)
         thought_aside = any(getattr(choice.message, name, None) for name in ("reasoning", "reasoning_content"))
         has_thoughts = bool(thought_tokens or thought_aside or not text or answer_in(text) != text)
         model = self._hidden(one_line(answer.model)) if answer.model else None
-        return Reply(self._hidden(text), model, choice.finish_reason, choice.logprobs, has_thoughts)
+        return ChatReply(self._hidden(text), model, choice.finish_reason, choice.logprobs, has_thoughts)
 
     def _failure(self, error: openai.APIError) -> Exception:
         cause, status = f"the judge at {self.url} failed ({self._quoted(error)})", getattr(error, "status_code", None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from noiseknob.datasets.base import Picture
 from noiseknob.errors import PointError, UserError
-from noiseknob.tasks.generation.judges.endpoint import Endpoint, Reply
+from noiseknob.tasks.generation.judges.endpoint import ChatReply, Endpoint
 from noiseknob.tasks.generation.judges.replies import answer_in, parse_score
 from noiseknob.tasks.generation.judges.verdict import Unanswered, Verdict
 
@@ -22,7 +22,12 @@ class RemoteJudge:
         self.endpoint, self.max_tokens = endpoint, max_tokens
 
     def _ask(
-        self, picture: Picture, turns: Sequence[str], read: Callable[[Reply], float | None], tokens: int, **more: Any
+        self,
+        picture: Picture,
+        turns: Sequence[str],
+        read: Callable[[ChatReply], float | None],
+        tokens: int,
+        **more: Any,
     ) -> Verdict:
         """That a question has no score is a verdict only if every attempt brought words."""
         spoken, empty = [], []
@@ -43,7 +48,7 @@ class RemoteJudge:
         raise PointError(f"the judge at {self.endpoint.url} sends no chat completions; check evaluator.base_url")
 
     def rate(self, picture: Picture, turns: Sequence[str], low: int, high: int) -> Verdict:
-        def read(reply: Reply) -> float | None:  # In a cut-off reply, "Score: 1" may have been "Score: 10".
+        def read(reply: ChatReply) -> float | None:  # In a cut-off reply, "Score: 1" may have been "Score: 10".
             return None if reply.finish_reason == "length" else parse_score(reply.text, low, high)
 
         return self._ask(picture, turns, read, self.max_tokens)
@@ -51,7 +56,7 @@ class RemoteJudge:
     def agree(self, picture: Picture, question: str) -> Verdict:
         return self._ask(picture, [question], self._chance_of_yes, 1, logprobs=True, top_logprobs=20)
 
-    def _chance_of_yes(self, reply: Reply) -> float | None:
+    def _chance_of_yes(self, reply: ChatReply) -> float | None:
         first = reply.logprobs.content[0] if reply.logprobs and reply.logprobs.content else None
         # Some servers give the logprobs of a model's thoughts, whose first word is not its answer.
         if not first or (reply.has_thoughts and not answer_in(reply.text).strip().startswith(first.token.strip())):

@@ -1,0 +1,139 @@
+"""Publishes a comparison to W&B: one run for each point, and a summary run with the curves."""
+
+import os
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from noiseknob.analysis.comparison import Comparison
+from noiseknob.analysis.rows import Row, describe
+from noiseknob.analysis.series import Series, is_number, series_of
+from noiseknob.files import digest
+from noiseknob.reports.examples import Examples
+from noiseknob.reports.tables import record
+from noiseknob.schedules.knobs import KNOBS
+from noiseknob.sweeps.results import Result
+from noiseknob.sweeps.sweep import Sweep
+
+_EXAMPLES = 4
+_RUNS_AT_ONCE = 8  # Starting and finishing a run is mostly waiting.
+
+
+def _numbers(comparison: Comparison, row: Row) -> dict[str, Any]:
+    return {key: value for key, value in record(comparison, row).items() if value is not None}
+
+
+def _examples(comparison: Comparison) -> dict[Result, list[Callable[[], Any]]]:
+    """For each point, also of each seed. Regions become W&B's masks, which have 8 bits."""
+    import wandb
+
+    found: dict[Result, list[Callable[[], Any]]] = defaultdict(list)
+    for examples in (Examples(comparison, on_input=True), Examples(comparison, on_input=False)):
+        for row in (Row([result], pooled.labels) for pooled in examples.rows for result in pooled.results):
+            for item, view in examples.views(row, examples.items[:_EXAMPLES]):
+                panels, title, images = view.panels or [], examples.title(item), found[row.results[0]]
+                masks = {
+                    panel.name: {"mask_data": np.minimum(panel.pixels, np.uint8(255)).astype(np.uint8)}
+                    for panel in panels
+                    if panel.regions is not None
+                }
+                if examples.on_input:
+                    images.append(partial(wandb.Image, examples.input_image(row, item), caption=title, masks=masks))
+                for panel in (panel for panel in panels if panel.regions is None):
+                    caption = f"{title}: {panel.name}" if examples.on_input else title
+                    images.append(partial(wandb.Image, panel.pixels, caption=caption))
+    return found
+
+
+def axis_name(key: str) -> str:
+    """W&B takes a dot in an axis for a path into a dict, and would plot every point at 0."""
+    return key.removeprefix("schedule.").replace(".", "_")
+
+
+def _positions(row: Row, curves: Sequence[Series]) -> dict[str, Any]:
+    """Where the row lies on each axis. W&B plots against numbers alone."""
+    knobs = {knob: row.point.setting(f"schedule.{knob}") for knob in KNOBS}
+    return knobs | {axis_name(series.key): series.x(row) for series in curves if is_number(series.x(row))}
+
+
+def _curve_key(name: str, series: Series) -> str:
+    """`pq/lam, dataset.haze=0.1` is PQ on the curve of that name."""
+    return f"{name}/{re.sub(r'[^A-Za-z0-9_.,= -]', '_', series.name)}"
+
+
+def _steps(comparison: Comparison, curves: Sequence[Series]) -> list[dict[str, Any]]:
+    """One for each point of each curve."""
+    return [
+        _positions(row, [series]) | {_curve_key(key, series): value for key, value in _numbers(comparison, row).items()}
+        for series in curves
+        for row in series.rows
+        if is_number(series.x(row))
+    ]
+
+
+def publish(folders: Sequence[Path], baseline: Mapping[str, Any], logger: Mapping[str, Any], out: Path) -> None:
+    """Run ids follow from the sweep's id, so publishing again updates the same runs."""
+    # Staged files stay with the runs, so that they can be synced from another machine.
+    os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_DATA_DIR=str(out / "wandb"))
+    import wandb
+
+    comparison = Comparison([Sweep.open(folder) for folder in folders], baseline)
+    group, examples = "+".join(sweep.id for sweep in comparison.sweeps)[:128], _examples(comparison)
+    curves = series_of(comparison)
+    names = [name for metric in comparison.metrics for name in (metric.name, f"delta_{metric.name}")]
+    axes = {_curve_key(name, series): axis_name(series.key) for series in curves for name in names}
+    private = {"x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False, "disable_git": True}
+    (out / "wandb").mkdir(parents=True, exist_ok=True)
+    wandb.setup(wandb.Settings(mode=logger["mode"], console="off", save_code=False, **private))  # type: ignore[arg-type]
+
+    def send(
+        kind: str, key: str, name: str, config: Any, steps: list[dict[str, Any]], media: Sequence[Any] = ()
+    ) -> None:
+        run_id, content = digest([group, key])[:16], digest(steps)
+        earlier = list((out / "wandb").glob(f"offline-run-*-{run_id}"))
+        for folder in earlier if logger["mode"] == "offline" else ():
+            shutil.rmtree(folder)
+        online = {"resume": "allow"} if logger["mode"] == "online" else {}
+        options: Any = {"id": run_id, "name": name, "group": group, "job_type": kind, "config": config, **online}
+        with wandb.init(
+            entity=logger["entity"], project=logger["project"], dir=out, reinit="create_new", **options
+        ) as run:
+            if online and run.summary.get("content") == content:
+                return
+            for key, axis in axes.items() if kind == "summary" else ():
+                run.define_metric(key, step_metric=axis)
+            for step in steps:
+                run.log(step | ({"examples": [make() for make in media]} if media else {}))
+            run.summary["content"] = content
+
+    def send_point(row: Row) -> None:
+        config = row.point.config | {"choices": row.point.choices, "judge": row.point.judge}
+        send(
+            "point",
+            row.point.name,
+            describe(row.labels),
+            config,
+            [_positions(row, curves) | _numbers(comparison, row)],
+            examples[row.results[0]],
+        )
+
+    judges = sorted({row.point.judge for row in comparison.rows if row.point.judge})
+    with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
+        summary = pool.submit(
+            send,
+            "summary",
+            "summary",
+            "summary",
+            {"swept": comparison.keys, "judge": judges},
+            _steps(comparison, curves),
+        )
+        list(pool.map(send_point, [row for row in comparison.rows if row.finished]))
+        summary.result()
+    wandb.teardown()

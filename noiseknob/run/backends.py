@@ -1,0 +1,230 @@
+"""The two ways to get outputs from a model: noiseknob's own loop, and a diffusers pipeline.
+
+A backend declares its stages, and what each one's results depend on. This module does not import torch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load, save
+
+from noiseknob.errors import UserError
+from noiseknob.models.base import Fingerprint, Model
+from noiseknob.plugins.identity import Identity
+from noiseknob.plugins.source import BuiltinCode, builtin_code
+from noiseknob.run.requests import SamplingOptions
+from noiseknob.sampling.plan import Sampler
+from noiseknob.schedules.knobs import Schedule
+from noiseknob.store.keys import Sample, StageKey, encoding_key, has_user_table, levels_key, sample_key, schedule_key
+
+if TYPE_CHECKING:
+    from noiseknob.run.engine import Engine
+
+Results = Mapping[Sample, bytes]
+_MASKS = "noiseknob.models.masks"  # Models import it, but it only decodes. An edit to it keeps the samples.
+
+
+class Context(Protocol):
+    """What a stage may use of the batch that it works on."""
+
+    options: SamplingOptions
+    thresholds: Mapping[str, float]
+
+    def engine(self) -> Any:
+        """Return the backend's engine, which is loaded on first use."""
+
+    def input(self, sample: Sample) -> Any:
+        """Return a sample's input image, with its haze, or its prompt."""
+
+    def pack(self, output: Any) -> bytes:
+        """Check one of the model's outputs, and return it as bytes."""
+
+    def record_time(self, samples: int, seconds: float) -> None:
+        """Record how long the network took to make so many samples."""
+
+
+class Stage(NamedTuple):
+    """One step from inputs to predictions.
+
+    Attributes:
+        name: The name of its cache.
+        counter: What `point.json` calls the number of results that it computed.
+        compute: Maps the samples that the store lacks, and the previous stage's results, to this stage's results.
+            It yields them in groups, as soon as they are worth storing.
+        key: Maps a sample to the key of its result.
+        needs: Maps a sample to those whose results it needs from the previous stage.
+    """
+
+    name: str
+    counter: str
+    compute: Callable[[Any, Sequence[Sample], Results], Iterable[Results]]
+    key: Callable[[Sample], str] = sample_key
+    needs: Callable[[Sample], Sequence[Sample]] = lambda sample: [sample]
+
+
+class Backend(ABC):
+    """Turns inputs into the model's outputs, through `stages`."""
+
+    stages: Sequence[Stage]
+    _modules: Sequence[str]  # noiseknob's modules that compute its results, apart from the model's own.
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @cached_property
+    def code(self) -> BuiltinCode:
+        return builtin_code("noiseknob.run.engine", __name__, *self._modules, with_imports=False)
+
+    @abstractmethod
+    def check(self, schedule: Schedule, sampler: Sampler) -> None:
+        """Raise ValueError if the model cannot be sampled with these settings."""
+
+    @abstractmethod
+    def stage_keys(
+        self, weights: Identity, schedule: Schedule, sampler: Sampler, thresholds: Mapping[str, float]
+    ) -> list[StageKey]:
+        """Return what the results of each stage depend on."""
+
+    @abstractmethod
+    def load(self, device: str, precision: str, threads: int) -> "Engine":
+        """Load the model onto a device."""
+
+    def outputs_under(
+        self, context: Context, sample: Sample, stored: bytes, thresholds: Sequence[Mapping[str, float]]
+    ) -> list[NDArray[Any] | None]:
+        """Decode a stored sample under each set of thresholds. A backend without thresholds is never asked."""
+        raise NotImplementedError
+
+
+class LoopBackend(Backend):
+    """Encodes the input, samples latents in noiseknob's loop, and decodes them."""
+
+    _modules = (
+        *("noiseknob.sampling.loop", "noiseknob.sampling.plan"),
+        *("noiseknob.schedules.knobs", "noiseknob.schedules.solvers", "noiseknob.schedules.tables"),
+    )
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.stages = (
+            Stage("encodings", "encoded", self._encode, encoding_key),
+            Stage("samples", "sampled", self._sample),
+            Stage("outputs", "decoded", self._decode),
+        )
+
+    def check(self, schedule: Schedule, sampler: Sampler) -> None:
+        levels = self.model.levels
+        count, trained = len(schedule.table(levels)), len(Schedule(self.model.schedule).table(levels))
+        if count != trained:  # The indices of the table are the network's timesteps.
+            raise UserError(
+                f"schedule.name={schedule.name} has {count} levels, but the model was trained on {trained}; "
+                "choose schedule=model, or a table of that length"
+            )
+        sampler.plan(schedule, model_levels=levels)
+
+    def stage_keys(
+        self, weights: Identity, schedule: Schedule, sampler: Sampler, thresholds: Mapping[str, float]
+    ) -> list[StageKey]:
+        fingerprint, levels = Fingerprint.of(weights.fingerprint), self.model.levels
+        steps = sampler.plan(schedule, model_levels=levels)
+        plan = np.array([np.hstack(astuple(step)) for step in steps], np.float32)  # As the loop computes.
+        return [
+            StageKey(
+                "encodings",
+                None,
+                {"encoder": [weights.key(), fingerprint.encode]},
+                {"model": weights.builtin.key(without=_MASKS), "loop": self.code.key()},
+            ),
+            StageKey(
+                "samples",
+                [schedule_key(schedule), plan, sampler.seed, sampler.noise],
+                {"denoiser": [fingerprint.sample, None if levels is None else levels_key(levels)]} | _levels(schedule),
+            ),
+            StageKey("outputs", thresholds, {"decoder": fingerprint.decode}, {"decoder": weights.builtin.key()}),
+        ]
+
+    def load(self, device: str, precision: str, threads: int) -> "Engine":
+        from noiseknob.run.engine import LoopEngine
+
+        return LoopEngine(self.model, device, precision, threads)
+
+    def _encode(self, context: Context, samples: Sequence[Sample], _: Results) -> Iterator[Results]:
+        encodings = {}
+        for sample in samples:
+            source = context.input(sample)
+            size = np.array(source.shape[:2] if isinstance(source, np.ndarray) else (0, 0))
+            encodings[sample] = save(context.engine().encode(source) | {"size": size})
+        yield encodings
+
+    def _sample(self, context: Context, samples: Sequence[Sample], encodings: Results) -> Iterator[Results]:
+        conditions = {content: load(content) for content in {encodings[sample] for sample in samples}}
+        sizes = {content: condition.pop("size") for content, condition in conditions.items()}
+        for some, latents in _sampled(context, samples, [conditions[encodings[sample]] for sample in samples]):
+            pairs = zip(some, latents, strict=True)
+            yield {sample: save({"latents": x, "size": sizes[encodings[sample]]}) for sample, x in pairs}
+
+    def _decode(self, context: Context, samples: Sequence[Sample], latents: Results) -> Iterator[Results]:
+        outputs = {}
+        for sample in samples:
+            (output,) = self.outputs_under(context, sample, latents[sample], [context.thresholds])
+            outputs[sample] = context.pack(output)
+        yield outputs
+
+    def outputs_under(
+        self, context: Context, sample: Sample, stored: bytes, thresholds: Sequence[Mapping[str, float]]
+    ) -> list[NDArray[Any] | None]:
+        arrays, engine = load(stored), context.engine()
+        image = context.input(sample) if engine.network.decode_takes_image else None
+        return engine.decode(arrays["latents"], tuple(arrays["size"].tolist()), thresholds, image)
+
+
+class PipelineBackend(Backend):
+    """Calls a pipeline that encodes, samples and decodes by itself. Its samples are its outputs."""
+
+    _modules = ("noiseknob.sampling.loop", "noiseknob.sampling.plan")
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.stages = (Stage("samples", "sampled", self._generate),)
+
+    def check(self, schedule: Schedule, sampler: Sampler) -> None:
+        if has_user_table(schedule):
+            schedule.table()
+
+    def stage_keys(
+        self, weights: Identity, schedule: Schedule, sampler: Sampler, thresholds: Mapping[str, float]
+    ) -> list[StageKey]:
+        settings = [schedule_key(schedule), sampler.steps, sampler.eta, sampler.seed, sampler.noise, sampler.solver]
+        content = {"pipeline": [weights.key(), weights.fingerprint]} | _levels(schedule)
+        return [StageKey("samples", settings, content, {"model": weights.builtin.key(), "pipeline": self.code.key()})]
+
+    def load(self, device: str, precision: str, threads: int) -> "Engine":
+        from noiseknob.run.engine import PipelineEngine
+
+        return PipelineEngine(self.model, device, precision, threads)
+
+    def _generate(self, context: Context, samples: Sequence[Sample], _: Results) -> Iterator[Results]:
+        inputs = {first: context.input(first) for first in {sample._replace(number=0) for sample in samples}}
+        for some, outputs in _sampled(context, samples, [inputs[sample._replace(number=0)] for sample in samples]):
+            yield {sample: context.pack(output) for sample, output in zip(some, outputs, strict=True)}
+
+
+def _levels(schedule: Schedule) -> dict[str, Any]:
+    return {"levels": levels_key(schedule.table())} if has_user_table(schedule) else {}
+
+
+def _sampled(
+    context: Context, samples: Sequence[Sample], conditions: Sequence[Any]
+) -> Iterator[tuple[Sequence[Sample], Any]]:
+    """Sample in batches that fit in memory, and yield each batch's samples with its results."""
+    seeds = [context.options.sampler.seed_of(sample.item.id, sample.number) for sample in samples]
+    start = 0
+    for results, seconds in context.engine().sample(seeds, conditions, context.options):
+        context.record_time(len(results), seconds)
+        yield samples[start : start + len(results)], results
+        start += len(results)

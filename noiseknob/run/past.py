@@ -1,0 +1,112 @@
+"""Finds past sweeps and says how each went, from their small files alone."""
+
+import contextlib
+import csv
+import os
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from noiseknob.errors import UserError
+from noiseknob.files import MARKER, digest, home, read_json, write_json
+from noiseknob.run.slurm import squeue
+from noiseknob.sweeps.results import results_of
+from noiseknob.sweeps.sweep import Sweep
+
+State = Literal["running", "finished", "failed", "stopped"]
+_SQUEUE_SECONDS = 10
+
+
+def remember(folder: Path) -> None:
+    """A file for each folder, so that commands at once need no lock."""
+    with contextlib.suppress(OSError, UserError):  # A sweep with a store of its own must not need the home folder.
+        write_json(home() / "sweeps" / f"{digest(str(folder))}.json", str(folder))
+
+
+def remembered() -> Iterator[Path]:
+    for entry in (home() / "sweeps").glob("*.json"):
+        with contextlib.suppress(OSError, UserError, TypeError):
+            if (folder := Path(read_json(entry))).joinpath("sweep.json").is_file():
+                yield folder
+
+
+def sweeps_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        if "sweep.json" in files:
+            folders[:] = [name for name in folders if name not in ("points", "replaced", "search", "export", "wandb")]
+            yield Path(parent)
+        folders[:] = [name for name in folders if not name.startswith(".")]
+
+
+def distinct(folders: Iterable[Path]) -> list[Path]:
+    """Without the rounds of a search whose own sweep is there."""
+    found = dict.fromkeys(folder.resolve() for folder in folders)
+    return [folder for folder in found if not (folder.parent.name == "search" and folder.parents[1] in found)]
+
+
+def started(sweep: Sweep) -> datetime:
+    """The id opens with the time, which copying the folder does not change."""
+    try:
+        return datetime.strptime(sweep.id[:15], "%Y%m%d-%H%M%S")
+    except ValueError:
+        return datetime.fromtimestamp((sweep.folder / "sweep.json").stat().st_mtime)
+
+
+def state_of(sweep: Sweep) -> State:
+    if _is_claimed(sweep.folder):
+        return "running"
+    results = results_of(sweep)
+    if any(not result.finished and not result.error() for result in results) and _has_jobs(sweep.folder):
+        return "running"
+    if any(result.error() for result in results):
+        return "failed"
+    return "finished" if all(result.finished for result in results) else "stopped"
+
+
+def _is_claimed(folder: Path) -> bool:
+    lock = folder / f"{MARKER}.lock"
+    try:
+        with FileLock(lock, timeout=0) if lock.exists() else contextlib.nullcontext():
+            return False
+    except Timeout:
+        return True
+    except OSError:  # A colleague's folder.
+        return False
+
+
+def _has_jobs(folder: Path) -> bool:
+    """SLURM's jobs outlive their command. submitit names their logs by job id."""
+    ids = {log.name.partition("_")[0] for log in folder.glob(".submitit/*")}
+    return bool(ids) and not ids.isdisjoint(_queued())
+
+
+@cache
+def _queued() -> list[str]:
+    try:
+        return squeue("--format=%F", timeout=_SQUEUE_SECONDS)
+    except OSError:  # This machine has no SLURM, or it does not answer.
+        return []
+
+
+def best_result(sweep: Sweep) -> str:
+    """The row of results.csv with the best first metric. Whether it wins beyond chance is for the report to say."""
+    path = sweep.folder / "results.csv"
+    if not (sweep.points and sweep.points[0].metrics and path.is_file()):
+        return ""
+    metric = sweep.points[0].metrics[0]
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row.get(metric.name)]
+    if not rows:
+        return ""
+    # Means over different items cannot be ranked, but paired differences can.
+    gaps = any(row.get(count) not in (None, "", "0") for row in rows for count in ("missing", "blanked"))
+    paired = gaps and all(row.get(f"delta_{metric.name}") for row in rows)
+    column, sign = f"delta_{metric.name}" if paired else metric.name, 1 if metric.higher_is_better else -1
+    best = max(rows, key=lambda row: sign * float(row[column]))
+    varied = [key for key in sweep.swept if len({row.get(key) for row in rows}) > 1]
+    where = " ".join(f"{key.removeprefix('schedule.')}={best[key]}" for key in varied)
+    return f"{metric.name} {float(best[metric.name]):.{metric.digits}f}" + (f" at {where}" if where else "")

@@ -1,0 +1,82 @@
+"""Where and how a point runs. Nothing here changes results beyond rounding."""
+
+import re
+import sys
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Literal
+
+from noiseknob.errors import UserError
+from noiseknob.processes import cores
+from noiseknob.sweeps.results import COMPILES
+
+MAX_WORKERS = 256
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The workers: a device for each."""
+
+    devices: tuple[str, ...]
+    threads: int  # In each worker.
+    in_flight: int  # Batches in each worker. With two, one is read while the other is sampled.
+
+    @property
+    def kind(self) -> str:
+        return self.devices[0].partition(":")[0]
+
+
+def torch_is_cpu_only() -> bool:
+    return version("torch").endswith("+cpu") or sys.platform == "darwin"
+
+
+def compile_warning(outcome: str | None) -> str | None:
+    if outcome in (None, COMPILES):
+        return None
+    return (
+        f"torch.compile failed ({outcome}), so sampling goes on without it, to the same results. "
+        "It needs gcc, g++ and Python's headers where it runs; runtime.compile=false skips the try."
+    )
+
+
+def _gpus() -> int:
+    if torch_is_cpu_only():  # Spares a stored sweep the import.
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: str = "auto"
+    precision: Literal["auto", "half", "float32", "float16", "bfloat16"] = "auto"
+    batch_size: int | None = None
+    workers: int | None = None
+    threads: int | None = None
+    compile: bool | Literal["auto"] = "auto"
+    overlap: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
+            raise ValueError(f"runtime.device must be auto, cpu, mps, cuda or cuda:N, not {self.device}")
+        for key, limit in (("batch_size", 4096), ("workers", MAX_WORKERS), ("threads", 1024)):
+            if getattr(self, key) is not None and not 1 <= getattr(self, key) <= limit:
+                raise ValueError(f"runtime.{key} must lie between 1 and {limit}, or be null for the machine's best")
+
+    def placement(self, cpu_workers: int = 1) -> Placement:
+        """`cpu_workers` is how many processes the job could keep busy, if the user leaves that open."""
+        gpus = [f"cuda:{n}" for n in range(_gpus())] if self.device.startswith(("auto", "cuda")) else []
+        if self.device.startswith("cuda") and self.device not in (*gpus, *(["cuda"] if gpus else [])):
+            raise UserError(f"runtime.device={self.device}, but torch sees {len(gpus)} GPUs; set runtime.device=auto")
+        pool = {"auto": gpus or ["cpu"], "cuda": gpus}.get(self.device, [self.device])
+        usual = min(cpu_workers, cores()) if pool == ["cpu"] and self.threads is None else len(pool)
+        devices = tuple(pool[n % len(pool)] for n in range(self.workers or usual))
+        overlap = bool(gpus) if self.overlap == "auto" else self.overlap
+        return Placement(devices, self.threads or max(1, cores() // len(devices)), 2 if overlap else 1)
+
+    def precisions(self, placement: Placement) -> list[str]:
+        """In the order to try. float16 is the finer; bfloat16 has float32's range, which some schedules need."""
+        if self.precision == "half" or (self.precision == "auto" and placement.kind == "cuda"):
+            return ["float16", "bfloat16"]
+        return ["float32" if self.precision == "auto" else self.precision]

@@ -1,0 +1,140 @@
+"""Races settings on the search half of the items: the items double each round, and clear losers drop out."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from noiseknob.analysis.rows import Row
+from noiseknob.run.planning import SweepConfig, check_sweep
+from noiseknob.run.point import with_setting
+from noiseknob.run.runner import Runner
+from noiseknob.stats.bootstrap import Interval
+from noiseknob.stats.metrics import Metric
+from noiseknob.sweeps.results import results_of
+from noiseknob.sweeps.sweep import PointSpec, Sweep
+from noiseknob.tune.grid import LAM, Config, config_of
+
+T = TypeVar("T")
+FIRST_SIZE = 24  # No round is smaller: on fewer units, an interval is too unsure to drop anyone by.
+MAX_ROUNDS = 6  # On a cluster, each round waits in the queue.
+
+
+class Loss(NamedTuple, Generic[T]):
+    leader: T
+    size: int  # Of the round in which the entrant was last seen.
+
+
+class Outcome(NamedTuple, Generic[T]):
+    winner: T | None  # None if no entrant that was left had a score.
+    losses: dict[T, Loss[T]]  # For each other entrant that had a score.
+
+
+def round_sizes(units: int) -> list[int]:
+    sizes = [units]
+    while len(sizes) < MAX_ROUNDS and sizes[0] >= 2 * FIRST_SIZE:
+        sizes.insert(0, math.ceil(sizes[0] / 2))
+    return sizes
+
+
+def race(
+    entrants: Sequence[T],
+    sizes: Sequence[int],
+    scores: Callable[[Sequence[T], int], Mapping[T, float]],
+    difference: Callable[[T, T, int], Interval],
+    higher_is_better: bool,
+) -> Outcome[T]:
+    """Of equal entrants, the earlier wins.
+
+    `scores` measures entrants on the first so many units. It leaves out those that fail, and gives NaN for those that
+    need more units. `difference` is one entrant's score less another's on those units, paired.
+    """
+    running, sign = list(entrants), 1 if higher_is_better else -1
+    losses: dict[T, Loss[T]] = {}
+    for size in sizes:
+        measured = scores(running, size)
+        running = [entrant for entrant in running if entrant in measured]
+        scored = [entrant for entrant in running if not math.isnan(measured[entrant])]
+        if not running:
+            break
+        if not scored:
+            continue
+        leader = max(scored, key=lambda entrant: sign * measured[entrant])
+        for entrant in scored:
+            if entrant != leader and (size == sizes[-1] or difference(entrant, leader, size).excludes_zero()):
+                losses[entrant] = Loss(leader, size)
+                running.remove(entrant)
+        if running == [leader] or size == sizes[-1]:
+            return Outcome(leader, losses)
+    # Those that were ahead have failed since, so the others get their turn.
+    return race(list(losses), sizes, scores, difference, higher_is_better) if losses else Outcome(None, {})
+
+
+def on_half(config: Config, part: str, size: int | None = None) -> Config:
+    return with_setting(with_setting(config, "dataset.part", part), "dataset.part_size", size)
+
+
+class Search:
+    """A setting goes by the name of its point on the whole search half."""
+
+    def __init__(self, request: SweepConfig, settings: Iterable[Config], metric: Metric, runner: Runner) -> None:
+        self.request, self.metric, self.runner = replace(request, controls=False, experiment={}), metric, runner
+        self.points: dict[str, PointSpec] = {}
+        self.errors: dict[str, str] = {}
+        self.rounds = 0
+        self._rows: dict[str, dict[int, Row]] = {}  # For each setting, by the size of the round.
+        self._losses: dict[str, Loss[str]] = {}
+        first = self.points[self.enter(settings)[0]]
+        items = runner.components.point(first.config).items
+        self.items = len(items.ids)
+        self.sizes = round_sizes(len({items.describe(id_).get("group", id_) for id_ in items.ids}))
+
+    def enter(self, settings: Iterable[Config]) -> list[str]:
+        points = self._sweep(settings, None, self.request.paths.out).points
+        self.points |= {point.name: point for point in points}
+        return [point.name for point in points]
+
+    def best(self, names: Iterable[str], sizes: Sequence[int]) -> Outcome[str]:
+        """A tie goes to fewer passes, and then to the `lam` that is nearer 1."""
+        entrants = sorted(names, key=lambda name: (self.points[name].passes, abs(self.points[name].setting(LAM) - 1)))
+        outcome = race(entrants, sizes, self._scores, self._difference, self.metric.higher_is_better)
+        self._losses = outcome.losses | self._losses
+        return outcome
+
+    def reached(self, name: str) -> dict[str, Any]:
+        """Its score in the last round that it finished."""
+        if not (rows := self._rows.get(name)):
+            return {"items": 0, "score": None}
+        score = rows[max(rows)].value(self.metric)
+        return {"items": rows[max(rows)].point.items, "score": None if math.isnan(score) else score}
+
+    def standing(self, name: str) -> float:
+        """Its score, carried to the winner's items by its distance from the setting that beat it, or NaN."""
+        loss = self._losses.get(name)
+        if loss is None or loss.leader in self.errors:
+            return math.nan if (score := self.reached(name)["score"]) is None else score
+        own, leaders = (self._rows[each][loss.size].value(self.metric) for each in (name, loss.leader))
+        return own + (self.standing(loss.leader) - leaders)
+
+    def _sweep(self, settings: Iterable[Config], size: int | None, folder: Path) -> Sweep:
+        points = [on_half(config, "search", size) for config in settings]
+        paths = replace(self.request.paths, out=folder)
+        return check_sweep(replace(self.request, points=points, paths=paths), self.runner.components)
+
+    def _scores(self, names: Sequence[str], size: int) -> dict[str, float]:
+        if new := [name for name in names if name not in self.errors and size not in self._rows.get(name, ())]:
+            self.rounds += 1
+            folder = self.request.paths.out / "search" / f"round-{self.rounds}"
+            settings = [config_of(self.points[name]) for name in new]
+            sweep = self._sweep(settings, None if size == self.sizes[-1] else size, folder)
+            self.runner.execute(sweep, self.request.launcher)
+            for name, result in zip(new, results_of(sweep), strict=True):
+                if result.finished:
+                    self._rows.setdefault(name, {})[size] = Row([result], {})
+                else:
+                    self.errors[name] = result.error() or "its job left no result"
+        return {name: self._rows[name][size].value(self.metric) for name in names if name not in self.errors}
+
+    def _difference(self, name: str, other: str, size: int) -> Interval:
+        return self._rows[name][size].difference(self._rows[other][size], self.metric)
