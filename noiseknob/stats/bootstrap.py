@@ -50,7 +50,11 @@ def _draws(units: int) -> NDArray[np.uint8]:
 
 
 def expanded(z: float, units: int) -> float:
-    """A normal quantile, widened to undo a bootstrap's overconfidence on few units (Hesterberg's expansion)."""
+    """Widen a normal quantile to correct a bootstrap's overconfidence on few units (Hesterberg's expansion).
+
+    Student's quantile is approximated by its series. Importing SciPy for it would add 0.2 s, which is over a fifth of
+    a small `noiseknob pq` or stored sweep, and would move the intervals that existing sweeps report.
+    """
     freedom = units - 1
     student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
     return student * math.sqrt(units / freedom)

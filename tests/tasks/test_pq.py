@@ -1,12 +1,14 @@
 import json
 import shutil
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from noiseknob.datasets.images import id_colours
-from noiseknob.tasks.segmentation.matching import colour_overlaps, overlaps
+from noiseknob.datasets.images import id_colours, read_ids
+from noiseknob.tasks.segmentation.matching import overlaps
 
 SETS = ["identical", "empty", "merged", "mixed", "on_void_and_crowd", "shifted", "split", "spurious"]
 EDGES = "crowd_only iou_exactly_half json_area_differs large_ids no_segments nothing_to_score two_crowds void_overlap"
@@ -214,10 +216,13 @@ def test_pngs_may_lie_beside_their_json_or_in_a_named_folder(cli, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 2), (3, 1), (9, 7), (300, 500)])
-def test_overlaps_of_colours_are_those_of_ids(shape):
+def test_overlaps_of_colour_pngs_count_every_pair_of_ids(shape):
     rng = np.random.default_rng(0)
     first, second = np.zeros((2, *shape), np.uint32)
     for ids in (first, second):  # Ids that differ in one channel alone, or by a shift of one.
         places = rng.integers(ids.size, size=40) % 200 - 100
         ids.flat[places % ids.size] = rng.choice([1, 0x100, 0x10000, 0x10101, 0xFFFFFF], 40)
-    assert colour_overlaps(np.asarray(id_colours(first)), np.asarray(id_colours(second))) == overlaps(first, second)
+    id_colours(first).save("first.png")
+    id_colours(second).save("second.png")
+    counted = Counter(zip(first.ravel().tolist(), second.ravel().tolist(), strict=True))
+    assert overlaps(read_ids(Path("first.png")), read_ids(Path("second.png"))).pairs == counted

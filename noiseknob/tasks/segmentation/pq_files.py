@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from noiseknob.datasets.annotations import Annotation, panoptic_annotations, repeat_notes, thing_flags
-from noiseknob.datasets.base import Picture
-from noiseknob.datasets.images import read_id_colours
+from noiseknob.datasets.base import IdMap
+from noiseknob.datasets.images import read_ids
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
 from noiseknob.processes import on_all_cores
 from noiseknob.stats.bootstrap import percentile_interval, resampled_sums
 from noiseknob.stats.metrics import Floats, Metric
-from noiseknob.tasks.segmentation.matching import Matching, colour_overlaps, match_segments
+from noiseknob.tasks.segmentation.matching import Matching, match_segments, overlaps
 from noiseknob.tasks.segmentation.panoptic import COUNTS, KINDS, METRICS
 
 COLUMNS = (*COUNTS, "iou_sum")
@@ -44,11 +44,11 @@ def _read(files: Sequence[PanopticFile]) -> tuple[list[dict[str, Annotation]], d
     return sets, things
 
 
-def _match(annotation: Annotation, truth: Picture, predicted: Annotation, class_agnostic: bool) -> Matching:
-    prediction = read_id_colours(predicted.png)
+def _match(annotation: Annotation, truth: IdMap, predicted: Annotation, class_agnostic: bool) -> Matching:
+    prediction = read_ids(predicted.png)
     if prediction.shape != truth.shape:
         raise UserError(f"{predicted.png} is of another size than {annotation.png}; save it at that size")
-    counts = colour_overlaps(truth, prediction)
+    counts = overlaps(truth, prediction)
     annotation.check(counts.first)
     predicted.check(counts.second)
     if absent := [id_ for id_ in predicted.segments if id_ not in counts.second]:
@@ -61,7 +61,7 @@ def _tally(images: Sequence[Sequence[Annotation]], categories: Mapping[str, int]
     tallies: list[list[tuple[int, int, int, float]]] = [[] for _ in images[0][1:]]
     for row in rows:
         annotation, *predictions = images[row]
-        truth, true = read_id_colours(annotation.png), annotation.segments
+        truth, true = read_ids(annotation.png), annotation.segments
         for tally, predicted in zip(tallies, predictions, strict=True):
             matching = _match(annotation, truth, predicted, categories is None)
             events = [  # A segment, which of COLUMNS it adds to, and how much.
