@@ -1,5 +1,6 @@
 """Exceptions that are shown to the user as one line, and warnings that are hidden."""
 
+import re
 import warnings
 from importlib.util import find_spec
 
@@ -29,3 +30,19 @@ def require(module: str, extra: str, user: str) -> None:
 def ignore_needless_warnings() -> None:
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; our own limit is lower.
     warnings.filterwarnings("ignore", "Glyph .* missing from")
+
+
+_WORDS = re.compile(
+    "out of memory"  # CUDA and mps; also inside the compiler's errors.
+    "|can't allocate memory|not enough memory"  # The CPU, on POSIX and on Windows.
+    "|ALLOC_FAILED|ALLOCATION_FAILED"  # cuBLAS and cuDNN.
+    "|unable to find an engine|Unable to find a valid cuDNN algorithm"  # cuDNN, with no room for any workspace.
+)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    import torch
+
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_WORDS.search(str(error)))

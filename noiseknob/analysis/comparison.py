@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from noiseknob.analysis.comparable import can_be_checked, check_comparable
-from noiseknob.analysis.rows import Row, describe, grouped
+from noiseknob.analysis.rows import Row, can_be_checked, check_comparable, describe, grouped
 from noiseknob.analysis.verdicts import mark_winners
 from noiseknob.errors import UserError
 from noiseknob.sweeps.results import results_of

@@ -1,14 +1,101 @@
-"""`noiseknob export`."""
+"""`noiseknob export`: hands predictions, and the ground truth that they were scored against, to their task."""
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+from noiseknob.datasets.selection import SELECTION_KEYS
 from noiseknob.errors import UserError, one_line
+from noiseknob.files import digest
+from noiseknob.plugins.build import TARGET, target_of
 from noiseknob.plugins.imports import import_paths, user_modules
-from noiseknob.run.export import ChangedTruth, TruthExport, export_predictions, exporting_task, scored_truth
+from noiseknob.run.point import Components, split_keys
 from noiseknob.sweeps.results import Result, results_of
-from noiseknob.sweeps.sweep import Sweep
-from noiseknob.tasks.base import Task
+from noiseknob.sweeps.sweep import PointSpec, Sweep
+from noiseknob.tasks.base import ExportedItems, Task
+from noiseknob.tasks.registry import task_of
+
+# A folder may come from anyone, so no code that it names is run unless the user asks. These data sets are safe.
+_LABELLED = [f"noiseknob.datasets.{name}" for name in ("scenes.Scenes", "coco.coco", "ade20k.ade20k", "folder.folder")]
+_Row = tuple[Any, Mapping[int, float]]
+
+
+class ChangedTruth(Exception):
+    """The labels on disk are not those that a point was scored against."""
+
+
+def exporting_task(point: PointSpec, config_dir: Path | None) -> Task:
+    """Return the task that exports a point. A user's task is imported only if they gave `--config-dir`."""
+    if not point.user_task:
+        return point.task
+    name = point.user_task["target"]
+    if config_dir is None:
+        raise UserError(f"exporting {point.gives} runs your class {name}; add --config-dir with the folder of its file")
+    kind = target_of("the task", {TARGET: name})
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise UserError(f"{name} is not a subclass of Task; check --config-dir")
+    return task_of(kind)
+
+
+def export_predictions(task: Task, result: Result, folder: Path) -> Path:
+    """Export a point's predictions into a folder, and return the path to show."""
+    folder.mkdir(parents=True, exist_ok=True)
+    read = partial(_read_predictions, result, result.confidences(range(result.point.items)))
+    return task.export(folder, _items(result, read)) or folder
+
+
+def scored_truth(result: Result) -> str | None:
+    """Return the hash of the labels that the point was scored against, if it recorded one."""
+    return (result.made_from or {}).get("truth")
+
+
+class TruthExport:
+    """Exports ground truth into a folder. Points with the same items of the same data set share one file."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._components = folder, Components()
+
+    def write(self, task: Task, result: Result) -> Path | None:
+        """Export a point's ground truth, and return its file. Return None if it has none that can be exported."""
+        spec, ids = split_keys(result.point.config["dataset"], SELECTION_KEYS)[0], result.scores.ids
+        is_safe = spec[TARGET] in _LABELLED and not any(isinstance(value, dict) for value in spec.values())
+        if not (is_safe and task.implements("export_truth")):
+            return None
+        dataset = self._components.dataset(spec)
+        if task.truth not in dataset.provides:
+            return None
+        if missing := set(ids) - set(dataset.ids()):
+            raise ChangedTruth(f"the data set no longer has {min(missing)}")
+
+        def hash_labels() -> str:
+            if dataset.check:
+                dataset.check(ids)
+            return digest([dataset.truth_hash(id_) for id_ in ids])
+
+        selection = digest([spec, ids])
+        labels = self._components.once(hash_labels, "labels", selection)
+        if scored_truth(result) not in (None, labels):
+            place = spec.get("labels") or spec.get("annotations") or spec.get("root", "the data set")
+            raise ChangedTruth(f"the labels in {place} have changed since they were scored")
+        path = self.folder / f"truth-{digest([selection, labels])[:8]}.json"
+        truth = _items(result, partial(_read_truths, dataset.truth, ids))
+        self._components.once(lambda: task.export_truth(path, truth), "export", str(path))
+        return path
+
+
+def _items(result: Result, read: Callable[[range], Iterator[_Row]]) -> ExportedItems:
+    return ExportedItems(result.scores.ids, result.scores.described["image_id"], read)
+
+
+def _read_predictions(result: Result, confidences: Mapping[int, Mapping[int, float]], rows: range) -> Iterator[_Row]:
+    return zip(result.predictions(rows), (confidences.get(row, {}) for row in rows), strict=True)
+
+
+def _read_truths(truth: Callable[[str], Any], ids: Sequence[str], rows: range) -> Iterator[_Row]:
+    return ((truth(ids[row]), {}) for row in rows)
 
 
 def main(arguments: Namespace) -> int:

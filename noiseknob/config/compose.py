@@ -14,9 +14,9 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from noiseknob.config import grammar, hydra_settings, overrides
+from noiseknob.config.grammar import settled
 from noiseknob.config.groups import CHOSEN, PLUGINS, WITH_CHOICES
 from noiseknob.config.loader import PRIMARY, loader_for, own_hydra
-from noiseknob.config.spelling import settled
 from noiseknob.datasets.selection import SELECTION_KEYS
 from noiseknob.errors import UserError, one_line
 from noiseknob.plugins.build import TARGET, annotations_of, construct, is_open_ended, target_of, unknown_key

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from noiseknob.config.grammar import settled
 from noiseknob.config.loader import PRIMARY, loader_for
-from noiseknob.config.spelling import settled
 from noiseknob.errors import UserError
 from noiseknob.plugins.build import TARGET, unknown_key
 

@@ -22,7 +22,7 @@ from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.basecontainer import BaseContainer
 
-from noiseknob.config import spelling
+from noiseknob.config import grammar
 from noiseknob.config.groups import CONFIGS
 from noiseknob.errors import UserError, one_line
 from noiseknob.files import home, read_text
@@ -36,7 +36,7 @@ def _keeping_spellings() -> Any:
     loader = get_yaml_loader()
     for tag in (f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool")):
         read = loader.yaml_constructors[tag]
-        loader.add_constructor(tag, lambda self, node, read=read: spelling.kept(node.value, read(self, node)))
+        loader.add_constructor(tag, lambda self, node, read=read: grammar.kept(node.value, read(self, node)))
     return loader
 
 
@@ -85,7 +85,7 @@ def own_hydra(classes: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         Singleton._instances, BaseContainer._resolvers = theirs
-        spelling.spellings.clear()
+        grammar.spellings.clear()
 
 
 def _from_hydra(key: str, *, _root_: Any) -> Any:

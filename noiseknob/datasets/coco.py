@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from noiseknob.datasets.annotations import (
+    Crowds,
+    InstanceLabels,
     PanopticLabels,
     coco_format,
     id_text,
     is_crowd,
+    outlined,
     panoptic_annotations,
     repeat_notes,
     unique,
 )
-from noiseknob.datasets.instances import Crowds, InstanceLabels, outlined
-from noiseknob.datasets.listing import first_existing, normal
-from noiseknob.datasets.pairing import named_photos
+from noiseknob.datasets.listing import first_existing, named_photos, normal
 from noiseknob.datasets.photos import Exif, Labels, PhotoSet
 from noiseknob.errors import UserError
 from noiseknob.files import read_json

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from noiseknob.datasets.folder import photo_folder, photos_under, users_own
 from noiseknob.datasets.images import MAX_PIXELS, opened
-from noiseknob.datasets.listing import Listing, first_existing
-from noiseknob.datasets.pairing import label_files, label_folder
+from noiseknob.datasets.listing import Listing, first_existing, label_files, label_folder
 from noiseknob.datasets.photos import Exif, PhotoSet
 from noiseknob.errors import UserError, one_line
 

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
+from noiseknob.datasets.annotations import Crowds
 from noiseknob.datasets.coco import json_photos
-from noiseknob.datasets.instances import Crowds
-from noiseknob.datasets.listing import Listing, first_existing, holds_outputs
-from noiseknob.datasets.pairing import label_files, label_folder
+from noiseknob.datasets.listing import Listing, first_existing, holds_outputs, label_files, label_folder
 from noiseknob.datasets.photos import Exif, PhotoSet
 from noiseknob.datasets.png_labels import png_labels
 from noiseknob.errors import UserError

@@ -10,8 +10,7 @@ from PIL import Image
 
 from noiseknob.datasets.base import IdMap, Panoptic, Segment, present
 from noiseknob.datasets.images import label_ids, opened
-from noiseknob.datasets.listing import spread
-from noiseknob.datasets.pairing import CITYSCAPES_ENDINGS
+from noiseknob.datasets.listing import CITYSCAPES_ENDINGS, spread
 from noiseknob.errors import UserError
 
 _GREY = 0x010101

@@ -1,13 +1,231 @@
-"""Prompts as a data set. An item is one image of one prompt."""
+"""Prompts as a data set, from text, CSV, TSV or JSON files. An item is one image of one prompt."""
 
+import csv
 import heapq
+import io
+import json
+import re
 import unicodedata
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from noiseknob.datasets.prompt_files import MAX_PROMPT_LENGTH, prompt_entries
+from noiseknob.datasets.listing import Listing
 from noiseknob.datasets.selection import MAX_ITEMS
 from noiseknob.errors import UserError
+from noiseknob.files import read_text
+
+MAX_PROMPT_LENGTH = 10_000
+PROMPT_COLUMNS = ("prompts", "prompt", "caption", "text")
+_CATEGORY_COLUMNS = ("category", "tag")
+_HEADER_ROWS = 20  # How far down a table its header may stand.
+
+Rows = list[tuple[int, list[str]]]  # The line on which each ends, and its cells.
+
+
+class Entry(NamedTuple):
+    place: str  # For messages: the file, and where in it.
+    prompt: str
+    category: str = ""
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    column: str
+
+
+def category_of(fields: Mapping[str, Any]) -> str:
+    return next((str(fields[name]) for name in _CATEGORY_COLUMNS if fields.get(name) is not None), "")
+
+
+def _header(path: Path, lines: list[str]) -> _Header:
+    """The first row that names a prompt column, unless that is a title above a wider one."""
+    headers = []
+    for number, line in enumerate(lines[:_HEADER_ROWS], start=1):
+        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+            cells = next(csv.reader([line[:MAX_PROMPT_LENGTH]], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip().lower() for cell in cells]
+            known = PROMPT_COLUMNS if number == 1 else PROMPT_COLUMNS[:-1]  # Further down, "Text" is a category.
+            if column := next((name for name in known if name in names), None):
+                headers.append(_Header(number, delimiter, names, column))
+    if not headers:
+        raise UserError(
+            f"{path} has no column headed Prompts; add that header, or save one prompt on each line as .txt"
+        )
+    header = max(headers, key=lambda found: sum(map(bool, found.names)) > 1)
+    if header.names.count(header.column) > 1:
+        raise UserError(f"{path} has two columns headed {header.column}; keep one")
+    return header
+
+
+def _rows(path: Path, lines: list[str], header: _Header, quoted: bool = True) -> Rows:
+    reader = csv.reader(
+        lines[header.line :],
+        delimiter=header.delimiter,
+        quotechar='"' if quoted else None,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    try:
+        return [(header.line + reader.line_num, cells) for cells in reader]
+    except csv.Error as error:
+        cause = f"{error}; check the quotes there"
+        if "limit" in str(error):
+            cause = f"a cell is over the limit of {MAX_PROMPT_LENGTH:,} characters; cut it, or check the quotes above"
+        raise UserError(f"{path}, line {header.line + reader.line_num}: {cause}") from error
+
+
+def _tab_rows(path: Path, lines: list[str], header: _Header, notes: list[str]) -> Rows:
+    """Spreadsheets put cells in quotes, and benchmarks do not. One of the two holds for the whole file."""
+    literal = _rows(path, lines, header, quoted=False)
+    with_quotes = [cell for _, cells in literal for cell in cells if '"' in cell]
+    opened = [cell for cell in with_quotes if cell.startswith('"')]
+    if not opened:
+        return literal
+    if '"' in lines[header.line - 1] or any('""' in cell.strip()[1:-1] for cell in opened):
+        return _rows(path, lines, header)
+    try:
+        quoted = _rows(path, lines, header)
+    except UserError:
+        return literal
+    long_cells = [(line, cell) for line, cells in quoted for cell in cells if "\n" in cell]
+    if any("\t" in cell for _, cell in long_cells):  # A quote has swallowed whole rows.
+        return literal
+    if long_cells and len(header.names) == 1:
+        line, cell = long_cells[0]
+        raise UserError(
+            f"{path}, lines {line - cell.count(chr(10))} to {line}, are in quotes and could be one prompt or several; "
+            "name the file .csv for one, or for several delete the header and name it .txt"
+        )
+    fits = all(len(cells) <= len(header.names) for _, cells in literal)
+    if fits and not long_cells and len(opened) < len(with_quotes):  # Its writer left quotes bare elsewhere.
+        return literal
+    notes.append(f"In {path.name}, quotes around a whole cell were taken off, as a spreadsheet adds them.")
+    return quoted
+
+
+def table_entries(path: Path, text: str, notes: list[str]) -> Iterator[Entry]:
+    lines = list(io.StringIO(text, newline=None))
+    header = _header(path, lines)
+    rows = _tab_rows(path, lines, header, notes) if header.delimiter == "\t" else _rows(path, lines, header)
+    for line, cells in rows:
+        place, row = f"{path}, line {line},", dict(zip(header.names, cells, strict=False))
+        if any(cell.strip() for cell in cells[len(header.names) :]):
+            raise UserError(f"{place} has more cells than the header; put the prompt in quotes")
+        if [cell.strip().lower() for cell in cells] == header.names:  # Two exports, one after the other.
+            continue
+        if any(cell.strip() for cell in cells) and not row.get(header.column, "").strip():
+            raise UserError(f"{place} has no prompt; fill it in, or delete the line")
+        yield Entry(place, row.get(header.column, ""), category_of(row))
+
+
+_FENCE = re.compile(r"\s*(```+|~~~+)\w*\s*")
+_NOT_PROMPTS = ("readme", "license", "licence")
+
+
+def _unfenced(path: Path, notes: list[str]) -> str:
+    """Of text that was copied from Markdown, what its fences enclose. Every line keeps its number."""
+    text = read_text(path)
+    if "```" not in text and "~~~" not in text:
+        return text
+    lines, fences, in_cell = list(io.StringIO(text, newline=None)), [], False
+    for number, line in enumerate(lines):
+        if _FENCE.fullmatch(line) and not in_cell:
+            fences.append(number)
+        in_cell ^= path.suffix.lower() == ".csv" and line.count('"') % 2 == 1
+    kept = set(range(len(lines))) - set(fences)
+    if fences and len(fences) % 2 == 0:
+        kept = {
+            number for start, end in zip(fences[::2], fences[1::2], strict=True) for number in range(start + 1, end)
+        }
+    if skipped := sum(bool(line.strip()) for number, line in enumerate(lines) if number not in kept):
+        notes.append(f"Skipped, as Markdown fences or outside them: {skipped} of the lines of {path.name}.")
+    return "".join(line if number in kept else "\n" for number, line in enumerate(lines))
+
+
+def _lines(path: Path, text: str, notes: list[str]) -> Iterator[Entry]:
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
+        if line.strip():
+            yield Entry(f"{path}, line {number},", line)
+
+
+def _entry(place: str, value: Any) -> Entry:
+    fields = (
+        {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {"prompt": value}
+    )
+    prompt = next((fields[name] for name in PROMPT_COLUMNS if name in fields), None)
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise UserError(f'{place} has no "prompt" string; add one')
+    return Entry(place, prompt, category_of(fields))
+
+
+def _parse(place: str, text: str, hint: str) -> Any:
+    try:
+        return json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{place} is not JSON ({error}); {hint}") from error
+
+
+def _json_lines(path: Path, text: str, notes: list[str]) -> Iterator[Entry]:
+    for place, line, _ in _lines(path, text, notes):
+        yield _entry(place, _parse(place, line, "write one object on each line"))
+
+
+def _json(path: Path, text: str, notes: list[str]) -> Iterator[Entry]:
+    """A list, an object that holds one as COCO's captions do, or an object of objects by their ids."""
+    values = _parse(str(path), text, "save it again, or name it .jsonl if it has one object on each line")
+    if isinstance(values, dict):
+        lists = [value for key, value in values.items() if key.lower() in ("annotations", "prompts", "captions")]
+        if "annotations" in values:
+            notes.append(f"Every caption of {path.name} is a prompt, also where one photo has several.")
+        if lists:
+            values = lists[0]
+        elif all(isinstance(value, dict) for value in values.values()):
+            values = list(values.values())
+    if not isinstance(values, list):
+        raise UserError(f'{path} holds no list of prompts; write a list of strings, or of objects with a "prompt"')
+    for number, value in enumerate(values, start=1):
+        yield _entry(f"{path}, entry {number},", value)
+
+
+def _text_files(folder: Path, notes: list[str]) -> Iterator[Entry]:
+    """A prompt in each file. A subfolder's name is its prompts' category."""
+    files = Listing(folder).ending_in((".txt",))
+    files = {name: path for name, path in sorted(files.items()) if path.stem.lower() not in _NOT_PROMPTS}
+    longer = []
+    for name, path in files.items():
+        text = _unfenced(path, notes).strip()
+        if "\n" in text or "\r" in text:
+            longer.append(path)
+        yield Entry(str(path), text, name.rpartition("/")[0])
+    if 2 * len(longer) > len(files):
+        raise UserError(
+            f"most files in {folder} have several lines, which could be one prompt or one each; set dataset.root to "
+            f"one list, such as {longer[0]}, or put each file's prompt on one line"
+        )
+    if longer:
+        notes.append(f"Each text file is one prompt, also the {len(longer)} with several lines.")
+
+
+_READERS = {
+    **dict.fromkeys((".txt", ""), _lines),
+    **dict.fromkeys((".csv", ".tsv"), table_entries),
+    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
+    ".json": _json,
+}
+
+
+def prompt_entries(root: Path, notes: list[str]) -> Iterator[Entry]:
+    """What was skipped or assumed is added to `notes`."""
+    if root.is_dir():
+        return _text_files(root, notes)
+    if root.suffix.lower() not in _READERS:
+        raise UserError(f"{root} is not a .txt, .csv, .tsv, .json or .jsonl file or a folder; set dataset.root to one")
+    return _READERS[root.suffix.lower()](root, _unfenced(root, notes), notes)
+
 
 MAX_IMAGES_PER_PROMPT = 1000
 

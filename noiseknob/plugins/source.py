@@ -26,21 +26,11 @@ FIRST_VERSION = "0.1.0"
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 # These modules and packages check, move and show results, but compute none. Every other one counts.
 _COMPUTE_NOTHING = (
-    *("__main__", "api", "errors", "files", "processes"),
-    *("analysis", "cli", "config", "plugins", "reports", "sweeps", "tune"),
-    *("datasets.downloads", "models.base", "stats.metrics", "tasks.evaluator", "tasks.drawing", "tasks.depth.drawing"),
+    *("api", "errors", "files", "processes", "analysis", "cli", "config", "plugins", "reports", "sweeps", "tune"),
+    *("datasets.downloads", "models.base", "stats.metrics", "store.cache", "store.earlier", "store.keys"),
+    *("store.usage", "tasks.depth.drawing", "tasks.drawing", "tasks.evaluator", "tasks.registry"),
     *("tasks.segmentation.drawing", "tasks.segmentation.export", "tasks.segmentation.pq_files"),
-    *("store.cache", "store.earlier", "store.keys", "store.usage"),
-    *(
-        "run.controls",
-        "run.export",
-        "run.gallery",
-        "run.keys",
-        "run.launcher",
-        "run.past",
-        "run.placement",
-        "run.planning",
-    ),
+    *("run.controls", "run.gallery", "run.keys", "run.launcher", "run.past", "run.placement", "run.planning"),
     *("run.point", "run.pool", "run.prediction", "run.requests", "run.runner", "run.session", "run.slurm"),
 )
 

@@ -14,10 +14,9 @@ import jinja2
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.findings import findings, unfinished
 from noiseknob.reports.charts import Chart
-from noiseknob.reports.examples import Examples
+from noiseknob.reports.examples import Examples, address, viewer
 from noiseknob.reports.plots import plots
 from noiseknob.reports.tables import MARKS, TextTable, csv_text, latex, markdown
-from noiseknob.reports.viewer import address, viewer
 from noiseknob.schedules.knobs import KNOBS, Schedule
 from noiseknob.sweeps.folder import Views
 

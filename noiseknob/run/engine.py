@@ -1,25 +1,87 @@
 """A model that is loaded on a device. It takes and returns NumPy arrays, and splits work into batches that fit."""
 
 import contextlib
+import functools
 import gc
 import multiprocessing
+import os
+import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from noiseknob.errors import NotFinite, PointError, UserError, one_line
+from noiseknob.errors import NotFinite, PointError, UserError, one_line, out_of_memory
 from noiseknob.models.base import Generate, Model, Network, Size
-from noiseknob.models.memory import out_of_memory
 from noiseknob.plugins.members import Members, list_of
-from noiseknob.run.compiler import Compiler
 from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.loop import generators_of, item_noise, solve
+from noiseknob.sweeps.results import COMPILES
+
+
+class Compiler:
+    """Runs functions through `torch.compile` while `wanted` is set, and without it once compiling has failed."""
+
+    def __init__(self) -> None:
+        self.wanted = False
+        self.outcome: str | None = None  # Once compiling was tried: COMPILES, or why it failed.
+
+    @property
+    def on(self) -> bool:
+        return self.wanted and self.outcome in (None, COMPILES)
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, which runs compiled while the compiler is on. Each new shape compiles again."""
+
+        @functools.cache
+        def compiled() -> Callable[..., Any]:
+            use_node_cache()
+            return torch.compile(function, dynamic=False)
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            if not self.on:
+                return function(*arguments, **options)
+            try:
+                output, outcome = compiled()(*arguments, **options), COMPILES
+            except Exception as error:  # From torch, Triton, the C compiler or the cache's disk.
+                if out_of_memory(error):
+                    raise
+                outcome = _cause(error)
+            if outcome != COMPILES:
+                output = function(*arguments, **options)  # A fault of the network's own is raised here, as itself.
+            self.outcome = outcome
+            return output
+
+        return call
+
+
+def use_node_cache() -> None:
+    """Nodes that share one cache over NFS corrupt it, and TMPDIR may well be on NFS. A user's own choice stands.
+
+    That the variable is set tells nothing: importing `torch._dynamo` fills it with torch's default.
+    """
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    usual = Path(default_cache_dir())
+    current = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", usual))
+    if usual in (current, current.parent):  # A job may also inherit the folder of the node that submitted it.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(usual / socket.gethostname())
+
+
+def _cause(error: Exception) -> str:
+    """A compiler's own complaint, if the message quotes one among its command lines."""
+    error = getattr(error, "inner_exception", error)
+    lines = str(error).strip().splitlines() or [""]
+    complaint = next((line[line.index("error: ") :] for line in lines if " error: " in line), lines[0])
+    return f"{type(error).__name__}: {one_line(complaint)[:200]}"
+
 
 T = TypeVar("T")
 Array = NDArray[Any]

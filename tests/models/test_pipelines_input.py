@@ -17,7 +17,7 @@ from samples import edit_json
 from tiny_pipelines import original_weights, save_lora, saved, settings_only, with_scheduler
 
 from noiseknob.files import digest
-from noiseknob.models.pipelines.signature import REQUIRED, parameters_in_source, parameters_of
+from noiseknob.models.pipelines.checks import REQUIRED, parameters_in_source, parameters_of
 
 pytestmark = pytest.mark.usefixtures("no_page")
 SEEDS = ["dataset=seeds", "dataset.limit=1"]

@@ -11,8 +11,7 @@ import pytest
 from conftest import ROOT, completion, respond
 
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.reports import viewer
-from noiseknob.reports.examples import Examples
+from noiseknob.reports.examples import Examples, viewer
 from noiseknob.sweeps.sweep import Sweep
 from noiseknob.tasks.drawing import Example
 from noiseknob.tasks.registry import task_of
@@ -120,8 +119,8 @@ def test_choices_get_a_plot_and_only_known_levels_are_drawn(run, cli, tmp_path):
 
 def test_the_page_keeps_the_most_changed_photos_that_fit_its_size(run, monkeypatch):
     folder = run("-m", "schedule.lam=1.0,1.5", "dataset.limit=12").folder
-    monkeypatch.setattr(viewer, "MAX_BYTES", 40_000)
-    data = viewer.viewer(Examples(Comparison([Sweep.open(folder)]), on_input=True))
+    monkeypatch.setattr("noiseknob.reports.examples.MAX_BYTES", 40_000)
+    data = viewer(Examples(Comparison([Sweep.open(folder)]), on_input=True))
     assert 2 <= len(data["items"]) < data["total"] == 12
     assert sum(map(len, data["texts"].values())) <= 40_000
     _, gains, losses = zip(*data["curves"][0]["stops"][1]["changes"], strict=True)

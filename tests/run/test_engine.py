@@ -13,8 +13,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from noiseknob.errors import PointError, UserError
 from noiseknob.models.base import Model
-from noiseknob.run.compiler import use_node_cache
-from noiseknob.run.engine import LoopEngine, PipelineEngine
+from noiseknob.run.engine import LoopEngine, PipelineEngine, use_node_cache
 from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule

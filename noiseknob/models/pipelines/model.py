@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from noiseknob.errors import UserError, require
 from noiseknob.files import digest_path, read_json
 from noiseknob.models.base import NOTHING, check_image_size
-from noiseknob.models.pipelines.schedulers import check_settings
-from noiseknob.models.pipelines.signature import REQUIRED, Parameters, parameters_in_source, parameters_of
+from noiseknob.models.pipelines.checks import REQUIRED, Parameters, check_settings, parameters_in_source, parameters_of
 from noiseknob.models.pipelines.source import PipelineSource, locate, locate_lora
 from noiseknob.models.prompts import TokenLimits
 from noiseknob.plugins.build import unknown_key

@@ -12,21 +12,20 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from noiseknob.errors import NotFinite, UserError, one_line
-from noiseknob.models.memory import out_of_memory
-from noiseknob.models.pipelines.cpu import tune_for_cpu
-from noiseknob.models.pipelines.loading import networks_of, quiet
-from noiseknob.models.pipelines.schedulers import (
+from noiseknob.errors import NotFinite, UserError, one_line, out_of_memory
+from noiseknob.models.pipelines.checks import (
     check_settings,
     choose_scheduler,
     idle_knob_error,
     needs_rescaling,
     no_eta_error,
+    parameters_of,
 )
-from noiseknob.models.pipelines.signature import parameters_of
+from noiseknob.models.pipelines.cpu import tune_for_cpu
+from noiseknob.models.pipelines.loading import networks_of, quiet
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import MODEL, Schedule
-from noiseknob.schedules.rescaled import (
+from noiseknob.schedules.rescale import (
     KnobError,
     RescaledScheduler,
     rebuilt,

@@ -14,7 +14,7 @@ from noiseknob.tasks.generation.judges.replies import parse_score
 from noiseknob.tasks.generation.judges.verdict import Judge, Unanswered, Verdict
 
 if TYPE_CHECKING:
-    from noiseknob.tasks.generation.judges.endpoint import Endpoint
+    from noiseknob.tasks.generation.judges.remote import Endpoint
 
 JUDGING_VERSION = 1
 WEIGHTS = HubFiles(
@@ -79,7 +79,7 @@ class Judged:
 
     @cached_property
     def _endpoint(self) -> "Endpoint":
-        from noiseknob.tasks.generation.judges.endpoint import Endpoint
+        from noiseknob.tasks.generation.judges.remote import Endpoint
 
         assert self.base_url
         return Endpoint(self.base_url, self.judge, self.api_key_env, self.timeout, self.retries)
