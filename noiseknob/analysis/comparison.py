@@ -1,4 +1,4 @@
-"""Sets finished points side by side: their metrics, their paired differences, and which one wins."""
+"""Compares the points of one or more sweeps: their metrics, their paired differences, and which one wins."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,32 +10,39 @@ from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 
 SEED = "sampler.seed"
-_SHOWN_IF_ANY = ("missing", "cut_short")  # Counts that no evaluator need declare.
+_SHOWN_IF_ANY = ("missing", "cut_short")  # Counts that are shown when above 0, even if no evaluator declares them.
 
 
-def _flat(point: PointSpec) -> Iterator[str]:
+def _config_keys(point: PointSpec) -> Iterator[str]:
+    """Yield the point's config keys as `group.key`. Of the `runtime` keys, only `precision` is included."""
     for group, spec in point.config.items():
         yield from (f"{group}.{key}" for key in spec if group != "runtime" or key == "precision")
 
 
 def _varies(key: str, points: Sequence[PointSpec]) -> bool:
-    """Among points of one choice. A key that an earlier release did not have tells nothing apart."""
+    """Return whether a key differs among points that made the same choice in its group.
+
+    Points without the key are ignored, since an earlier release may not have had it.
+    """
     group, _, name = key.partition(".")
-    holders = [point for point in points if not name or name in point.config[group]]
-    alike = grouped(holders, lambda point: point.choices.get(group) if name else None)
-    return any(len({repr(point.setting(key)) for point in some}) > 1 for some in alike)
+    with_key = [point for point in points if not name or name in point.config[group]]
+    by_choice = grouped(with_key, lambda point: point.choices.get(group) if name else None)
+    return any(len({repr(point.setting(key)) for point in same_choice}) > 1 for same_choice in by_choice)
 
 
-def _keys(sweeps: Sequence[Sweep]) -> list[str]:
-    """The swept keys, and whatever else tells merged sweeps apart."""
+def _label_keys(sweeps: Sequence[Sweep]) -> list[str]:
+    """Return the keys that label the rows: the swept keys, and any others that differ between merged sweeps."""
     points = [point for sweep in sweeps for point in sweep.points]
-    every = dict.fromkeys(key for point in points for key in [*point.choices, *_flat(point)])
+    all_keys = dict.fromkeys(key for point in points for key in [*point.choices, *_config_keys(point)])
     swept = [key for sweep in sweeps for key in sweep.swept]
-    return list(dict.fromkeys([*swept, *(key for key in every if _varies(key, points))]))
+    return list(dict.fromkeys([*swept, *(key for key in all_keys if _varies(key, points))]))
 
 
-def _distinct(same_settings: list[Row]) -> list[Row]:
-    """One row, unless folders that cannot be checked against each other disagree."""
+def _without_duplicates(same_settings: list[Row]) -> list[Row]:
+    """Return the first finished row of several with the same settings, or else the first row.
+
+    Another row is kept too if its metrics differ and its folder cannot be checked against the first's.
+    """
     first, *others = [row for row in same_settings if row.finished] or same_settings[:1]
     kept = [first]
     for row in others:
@@ -47,26 +54,44 @@ def _distinct(same_settings: list[Row]) -> list[Row]:
 
 
 class Comparison:
+    """The rows of one or more sweeps, each with its difference from its baseline, and the winners marked.
+
+    Args:
+        sweeps: The sweeps to merge.
+        baseline: The settings that identify a baseline row. It defaults to the first sweep's own, and without that
+            a baseline is a row with the model's own schedule and every knob at its default.
+
+    Attributes:
+        keys: The keys that label the rows.
+        rows: One row for each distinct point, finished or not.
+        pooled: The same rows, with those that differ only by seed joined into one.
+        families: The pooled rows, in groups that compete for one winner.
+        metrics: The metrics of all rows.
+        counts: The per-item columns that tables show as totals.
+        verdicts: For each family with a contest, a sentence that names the winner or says why there is none.
+    """
+
     def __init__(self, sweeps: Sequence[Sweep], baseline: Mapping[str, Any] | None = None) -> None:
-        self.sweeps, self.keys, self.chosen_baseline = sweeps, _keys(sweeps), dict(baseline or sweeps[0].baseline)
+        self.sweeps, self.keys, self.chosen_baseline = sweeps, _label_keys(sweeps), dict(baseline or sweeps[0].baseline)
         results = [result for sweep in sweeps for result in results_of(sweep)]
         rows = [Row([result], {key: result.point.setting(key) for key in self.keys}) for result in results]
-        self.rows = [row for same in grouped(rows, lambda row: row.labels) for row in _distinct(same)]
+        self.rows = [row for same in grouped(rows, lambda row: row.labels) for row in _without_duplicates(same)]
         self.metrics = list({metric.name: metric for row in self.rows for metric in row.point.metrics}.values())
         finished = [row for row in self.rows if row.finished]
         declared = [count for row in self.rows for count in row.point.counts]
         found = [count for count in _SHOWN_IF_ANY if any(row.total(count) for row in finished)]
         self.counts = list(dict.fromkeys(declared + found))
 
-        # Rows that differ by knobs, sampler or haze alone are read against each other, with or without a baseline.
-        for alike in grouped(finished, lambda row: row.without("schedule", "sampler", "dataset.haze")):
+        # Readers compare rows that differ only by knobs, sampler or haze, even without a baseline, so check those.
+        for alike in grouped(finished, lambda row: row.labels_without("schedule", "sampler", "dataset.haze")):
             for row in alike[1:]:
                 check_comparable(alike[0].results[0], row.results[0])
         self._choose_baselines()
-        self._subtract(self.rows)
-        self.pooled = self._pool() if SEED in self.keys and SEED not in self.chosen_baseline else self.rows
-        self.families = grouped(self.pooled, self.family_of)
-        self.verdicts = mark_winners(self.families, [describe(self.shared_by(family)) for family in self.families])
+        self._compute_deltas(self.rows)
+        self.pooled = self._pool_seeds() if SEED in self.keys and SEED not in self.chosen_baseline else self.rows
+        self.families = grouped(self.pooled, self.family_labels)
+        family_names = [describe(self.distinguishing_labels(family)) for family in self.families]
+        self.verdicts = mark_winners(self.families, family_names)
 
     @property
     def unfinished(self) -> list[Row]:
@@ -76,21 +101,21 @@ class Comparison:
     def passes_vary(self) -> bool:
         return len({row.point.passes for row in self.rows}) > 1
 
-    def family_of(self, row: Row) -> dict[str, Any]:
-        """The rows of a family share these labels, and compete."""
-        return row.without(*self.chosen_baseline or ["schedule"])
+    def family_labels(self, row: Row) -> dict[str, Any]:
+        """Return the labels that a row shares with the rows that it competes with."""
+        return row.labels_without(*self.chosen_baseline or ["schedule"])
 
-    def shared_by(self, family: Sequence[Row]) -> dict[str, Any]:
-        """What tells this family from the others."""
-        labels = self.family_of(family[0])
+    def distinguishing_labels(self, family: Sequence[Row]) -> dict[str, Any]:
+        """Return the labels that tell this family from the others."""
+        labels = self.family_labels(family[0])
         return {key: value for key, value in labels.items() if any(r.labels[key] != value for r in self.pooled)}
 
     def baselines_text(self) -> str:
-        """The baseline rows by name, or nothing."""
+        """Return a description of the baseline rows, or an empty string if there are none."""
         baselines = list(dict.fromkeys(row.baseline for row in self.pooled if row.baseline))
-        own = [key for key in self.keys if len({repr(row.labels.get(key)) for row in baselines}) > 1]
-        if own and (shared := baselines[0].name(*own)):
-            return f"{shared}, at each row's own {' and '.join(own)}"
+        varying = [key for key in self.keys if len({repr(row.labels.get(key)) for row in baselines}) > 1]
+        if varying and (shared := baselines[0].name(*varying)):
+            return f"{shared}, at each row's own {' and '.join(varying)}"
         return "; ".join(dict.fromkeys(row.name() for row in baselines))
 
     def _is_baseline(self, row: Row) -> bool:
@@ -100,47 +125,52 @@ class Comparison:
         return all(value in (settings[key], str(settings[key])) for key, value in self.chosen_baseline.items())
 
     def _choose_baselines(self) -> None:
-        def likeness(row: Row, candidate: Row) -> tuple[int, bool]:
+        """Give each row the baseline in its family that shares the most labels with it. Ties go to its own sweep."""
+
+        def similarity(row: Row, candidate: Row) -> tuple[int, bool]:
             shared = sum(candidate.labels[key] == value for key, value in row.labels.items())
             return shared, candidate.results[0].sweep is row.results[0].sweep
 
-        for family in grouped(self.rows, self.family_of):
+        for family in grouped(self.rows, self.family_labels):
             candidates = [row for row in family if self._is_baseline(row)]
-            for row in family if candidates else ():
-                ranks = [likeness(row, candidate) for candidate in candidates]
+            if not candidates:
+                continue
+            for row in family:
+                ranks = [similarity(row, candidate) for candidate in candidates]
                 row.baseline = candidates[ranks.index(max(ranks))]
         if self.chosen_baseline and not any(row.baseline for row in self.rows):
             raise UserError(
                 f"no point has {describe(self.chosen_baseline)}; give --baseline a key and value of the table"
             )
 
-    def _subtract(self, rows: Iterable[Row]) -> None:
+    def _compute_deltas(self, rows: Iterable[Row]) -> None:
         for row in rows:
             row.deltas = row.differences(row.baseline, self.metrics) if row.baseline else {}
 
-    def _pool(self) -> list[Row]:
+    def _pool_seeds(self) -> list[Row]:
+        """Return one row for each set of rows that differ only by seed, with a baseline that is pooled likewise."""
         pooled = []
-        for seeds in grouped(self.rows, lambda row: row.without(SEED)):
+        for seeds in grouped(self.rows, lambda row: row.labels_without(SEED)):
             seeds.sort(key=lambda row: row.labels[SEED])
-            row = Row([seed.results[0] for seed in seeds], seeds[0].without(SEED) | {"seeds": len(seeds)})
+            row = Row([seed.results[0] for seed in seeds], seeds[0].labels_without(SEED) | {"seeds": len(seeds)})
             if baselines := [seed.baseline for seed in seeds if seed.baseline]:
-                row.baseline = Row([base.results[0] for base in baselines], baselines[0].without(SEED))
+                row.baseline = Row([base.results[0] for base in baselines], baselines[0].labels_without(SEED))
             pooled.append(row)
-        for row in pooled:
-            row.baseline = next((p for p in pooled if row.baseline and p.results == row.baseline.results), row.baseline)
-        self._subtract(pooled)
+        for row in pooled:  # Where a baseline is itself one of the pooled rows, refer to that row.
+            if baseline := row.baseline:
+                row.baseline = next((other for other in pooled if other.results == baseline.results), baseline)
+        self._compute_deltas(pooled)
         return pooled
 
     def by_category(self) -> list[Row]:
+        """Return a row for each category of items and each finished row that has such items."""
         finished = [row for row in self.pooled if row.finished]
         names = {name for row in finished for name in row.results[0].scores.described["category"] if name}
-        rows = [
-            Row(
-                row.results, {"category": name} | row.labels, name, row.baseline and Row(row.baseline.results, {}, name)
-            )
-            for name in sorted(names)
-            for row in finished
-            if name in row.results[0].scores.described["category"]
-        ]
-        self._subtract(rows)
+        rows = []
+        for name in sorted(names):
+            for row in finished:
+                if name in row.results[0].scores.described["category"]:
+                    baseline = Row(row.baseline.results, {}, name) if row.baseline else None
+                    rows.append(Row(row.results, {"category": name} | row.labels, name, baseline))
+        self._compute_deltas(rows)
         return rows

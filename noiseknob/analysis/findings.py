@@ -8,8 +8,8 @@ import numpy as np
 
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row, can_be_checked, describe, has_exact_record
-from noiseknob.analysis.series import PASSES, plot_of
-from noiseknob.analysis.verdicts import best_thresholds, does_lam_win, ranking, sign_of
+from noiseknob.analysis.series import PASSES, requested_plot
+from noiseknob.analysis.verdicts import best_thresholds, lam_verdict, rank_knobs, sign_of
 from noiseknob.stats.bootstrap import detectable, metric_interval, units_needed
 from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.results import COMPILES
@@ -17,11 +17,12 @@ from noiseknob.sweeps.sweep import Sweep
 
 
 def findings(comparison: Comparison) -> list[str]:
+    """Return the lines that follow the tables: the checks of `experiment=verify`, the winners, and then notes."""
     finished = [row for row in comparison.pooled if row.finished]
     verified = [sweep for sweep in comparison.sweeps if "verify" in sweep.experiment and not comparison.unfinished]
-    lines = [f"Check: {check}" for sweep in verified for check in checks(comparison, sweep)]
-    lines += best_use(comparison) or _winners(comparison)
-    notes = [*_provenance(finished), *_precisions(finished), *_gaps(comparison, finished)]
+    lines = [f"Check: {check}" for sweep in verified for check in _verify_checks(comparison, sweep)]
+    lines += _budget_lines(comparison) or _winner_lines(comparison)
+    notes = [*_provenance_notes(finished), *_precision_notes(finished), *_missing_score_notes(comparison, finished)]
     for sweep in comparison.sweeps:
         if published := [point for point in sweep.points if point.published]:
             notes += sweep.experiment.get("guesses", ())
@@ -31,38 +32,43 @@ def findings(comparison: Comparison) -> list[str]:
     return list(dict.fromkeys([*lines, *(f"Note: {note}" for note in notes)]))
 
 
-def unfinished(comparison: Comparison) -> list[str]:
-    """Also a point that failed where an earlier run had finished it."""
-    errors = {row: row.results[0].error() for row in comparison.rows}
-    return [
-        f"{describe(row.labels)} failed: {error}" if error else f"{describe(row.labels)} is missing"
-        for row, error in errors.items()
-        if error or not row.finished
-    ]
+def failure_lines(comparison: Comparison) -> list[str]:
+    """Return a line for each point that failed or is missing, even if an earlier run had finished it."""
+    lines = []
+    for row in comparison.rows:
+        if error := row.results[0].error():
+            lines.append(f"{describe(row.labels)} failed: {error}")
+        elif not row.finished:
+            lines.append(f"{describe(row.labels)} is missing")
+    return lines
 
 
-def _winners(comparison: Comparison) -> list[str]:
-    lines = [*_rankings(comparison), *comparison.verdicts]
+def _winner_lines(comparison: Comparison) -> list[str]:
+    """Return the lines on how `lam` ranks, which row wins, and what stricter thresholds gain."""
+    lines = [*_ranking_lines(comparison), *comparison.verdicts]
     rows = comparison.pooled
     if any(row.best for row in rows) and len(rows) > 2 and not comparison.sweeps[0].baseline:
         lines.append(
             "The best point was picked on the items that it is scored on; the tune command keeps the two apart."
         )
-    return [*lines, *_controls(comparison)]
+    return [*lines, *_threshold_lines(comparison)]
 
 
-def _of(comparison: Comparison, family: list[Row], text: str) -> str:
-    where = describe(comparison.shared_by(family))
+def _with_family_name(comparison: Comparison, family: list[Row], text: str) -> str:
+    """Return the text after the family's name, if there are several families."""
+    where = describe(comparison.distinguishing_labels(family))
     return f"{where}: {text}" if where else text
 
 
-def _rankings(comparison: Comparison) -> Iterator[str]:
+def _ranking_lines(comparison: Comparison) -> Iterator[str]:
+    """Yield how `lam` ranks among the knobs, for each family that compares it with others."""
     for family in comparison.families:
-        if text := does_lam_win(ranking(family)):
-            yield _of(comparison, family, text)
+        if text := lam_verdict(rank_knobs(family)):
+            yield _with_family_name(comparison, family, text)
 
 
-def _controls(comparison: Comparison) -> Iterator[str]:
+def _threshold_lines(comparison: Comparison) -> Iterator[str]:
+    """Yield what the best stricter threshold gains without any knob, for each family of several rows."""
     for family in comparison.families:
         row = next((row for row in family if row.controls), None)
         if row and len(family) > 1:
@@ -71,10 +77,11 @@ def _controls(comparison: Comparison) -> Iterator[str]:
             text = (
                 f"the best stricter threshold ({best.setting}) changes {metric.name} by {best.gain.text(metric.digits)}"
             )
-            yield _of(comparison, family, f"Without any knob, {text}.")
+            yield _with_family_name(comparison, family, f"Without any knob, {text}.")
 
 
-def _provenance(rows: list[Row]) -> Iterator[str]:
+def _provenance_notes(rows: list[Row]) -> Iterator[str]:
+    """Yield a note where the points cannot be shown to come from the same files and code."""
     results = [result for row in rows for result in row.results]
     for result in results:
         if not result.made_from and not all(can_be_checked(result, other) for other in results):
@@ -87,7 +94,8 @@ def _provenance(rows: list[Row]) -> Iterator[str]:
         yield "Different versions of noiseknob's code made these points. Run the older command again to be sure."
 
 
-def _precisions(rows: list[Row]) -> Iterator[str]:
+def _precision_notes(rows: list[Row]) -> Iterator[str]:
+    """Yield a note for each row that ran in another dtype than its baseline, under the same `runtime.precision`."""
     for row in rows:
         base = row.baseline
         same_setting = base and base.point.setting("runtime.precision") == row.point.setting("runtime.precision")
@@ -98,7 +106,8 @@ def _precisions(rows: list[Row]) -> Iterator[str]:
             )
 
 
-def _gaps(comparison: Comparison, rows: list[Row]) -> Iterator[str]:
+def _missing_score_notes(comparison: Comparison, rows: list[Row]) -> Iterator[str]:
+    """Yield notes on truncated prompts, on metrics over sets without a value, and on why an item has no score."""
     if cut := max((row.total("cut_short") // len(row.results) for row in rows), default=0):
         yield f"The text encoder cuts the prompts of {cut:,} items short (cut_short), but they are scored whole."
     for row in rows:
@@ -109,37 +118,46 @@ def _gaps(comparison: Comparison, rows: list[Row]) -> Iterator[str]:
         if "missing" in result.scores.columns:
             first = int(np.nanargmax(result.scores.columns["missing"]))
             details = result.details([first])[first]
-            if reason := isinstance(details, dict) and details.get("reason"):
+            if isinstance(details, dict) and (reason := details.get("reason")):
                 yield f"Among the items without a score is {result.scores.ids[first][:80]}: {str(reason).rstrip('.')}."
                 return
 
 
-def best_use(comparison: Comparison) -> list[str]:
-    """Nothing unless the sweep plots against passes, and its rows differ by schedule and sampler alone."""
+def _budget_lines(comparison: Comparison) -> list[str]:
+    """Return the lines on the best row within the passes of the baseline's longest single sample.
+
+    The list is empty unless the sweep plots against passes, and its rows differ only by schedule and sampler.
+    """
     rows = comparison.pooled
     singles = [row for row in rows if row.point.is_baseline and row.point.setting("sampler.ensemble") == 1]
-    if plot_of(comparison.sweeps[0]).get("x") != PASSES or not (singles and comparison.metrics):
+    if requested_plot(comparison.sweeps[0]).get("x") != PASSES or not (singles and comparison.metrics):
         return []
-    metric, usual = comparison.metrics[0], max(singles, key=lambda row: row.point.passes)
-    alike = all(row.without("schedule", "sampler") == usual.without("schedule", "sampler") for row in rows)
+    metric, reference = comparison.metrics[0], max(singles, key=lambda row: row.point.passes)
+    alike = all(
+        row.labels_without("schedule", "sampler") == reference.labels_without("schedule", "sampler") for row in rows
+    )
     if not alike or any(math.isnan(row.value(metric)) for row in rows):
         return []
 
-    scores = {row: sign_of(metric) * row.value(metric) for row in rows if row.point.passes <= usual.point.passes}
-    best = max(scores, key=lambda row: (scores[row], row is usual))
-    passes, plain = usual.point.passes, f"one sample of {usual.point.passes} steps"
-    if best is usual:
-        return [f"Within {passes} passes, nothing beats {plain} at lam=1.0."]
-    gain = best.difference(usual, metric).text(metric.digits)
-    lines = [f"Within {passes} passes the best {metric.name} is at {best.name()}: {gain} against {plain} at lam=1.0."]
+    scores = {row: sign_of(metric) * row.value(metric) for row in rows if row.point.passes <= reference.point.passes}
+    best = max(scores, key=lambda row: (scores[row], row is reference))
+    passes = reference.point.passes
+    reference_name = f"one sample of {passes} steps"
+    if best is reference:
+        return [f"Within {passes} passes, nothing beats {reference_name} at lam=1.0."]
+    gain = best.difference(reference, metric).text(metric.digits)
+    lines = [
+        f"Within {passes} passes the best {metric.name} is at {best.name()}: "
+        f"{gain} against {reference_name} at lam=1.0."
+    ]
     if best.baseline is not best and metric.name in best.deltas:
         lines.append(f"Of that gain, {best.deltas[metric.name].text(metric.digits)} is the knob's.")
     else:
         lines.append("None of that gain is the knob's.")
-    cheapest = min((row for row in scores if scores[row] >= scores[usual]), key=lambda row: row.point.passes)
+    cheapest = min((row for row in scores if scores[row] >= scores[reference]), key=lambda row: row.point.passes)
     if cheapest.point.passes < passes:
         lines.append(
-            f"The {metric.name} of {plain} is reached in {cheapest.point.passes} passes, at {cheapest.name()}."
+            f"The {metric.name} of {reference_name} is reached in {cheapest.point.passes} passes, at {cheapest.name()}."
         )
     return [
         *lines,
@@ -147,27 +165,32 @@ def best_use(comparison: Comparison) -> list[str]:
     ]
 
 
-def checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
+def _verify_checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
+    """Yield the checks of `experiment=verify`.
+
+    They cover half precision, the paper's two readings, an ensemble, the published figure, `torch.compile`, and the
+    cost of the full table.
+    """
     singles = [row for row in comparison.rows if row.point.setting("sampler.ensemble") == 1]
-    rests = {row.point.setting("runtime.precision"): row for row in singles if row.point.is_baseline}
-    if not rests or not comparison.metrics or comparison.metrics[0].over_set:
+    baselines = {row.point.setting("runtime.precision"): row for row in singles if row.point.is_baseline}
+    if not baselines or not comparison.metrics or comparison.metrics[0].over_set:
         return
     metric, table = comparison.metrics[0], sweep.experiment["verify"]
-    usual = rests.get("auto") or next(iter(rests.values()))
-    if "float32" in rests and "half" in rests:
-        gap = rests["half"].difference(rests["float32"], metric)
+    reference = baselines.get("auto") or next(iter(baselines.values()))
+    if "float32" in baselines and "half" in baselines:
+        gap = baselines["half"].difference(baselines["float32"], metric)
         verdict = "they DIFFER beyond chance" if gap.excludes_zero() else "no difference beyond chance"
-        yield f"{metric.name} in {rests['half'].dtype} less float32 is {gap.text(metric.digits)}: {verdict}."
-    yield from _readings([row for row in singles if not row.point.is_baseline and row.deltas], metric, table)
+        yield f"{metric.name} in {baselines['half'].dtype} less float32 is {gap.text(metric.digits)}: {verdict}."
+    yield from _reading_checks([row for row in singles if not row.point.is_baseline and row.deltas], metric, table)
     for row in comparison.rows:
         if row not in singles:
             ensemble = describe({key: row.point.setting(key) for key in ("sampler.ensemble", "sampler.steps")})
             yield (
-                f"{ensemble} ({row.point.passes} passes, against {usual.point.passes}) changes {metric.name} by "
-                f"{row.difference(usual, metric).text(metric.digits)}."
+                f"{ensemble} ({row.point.passes} passes, against {reference.point.passes}) changes {metric.name} by "
+                f"{row.difference(reference, metric).text(metric.digits)}."
             )
-    if (published := usual.point.published.get(metric.name)) is not None:
-        own = metric_interval(metric, usual.terms(metric), usual.groups)
+    if (published := reference.point.published.get(metric.name)) is not None:
+        own = metric_interval(metric, reference.terms(metric), reference.groups)
         verdict = "lies within" if own.low <= published <= own.high else "lies OUTSIDE"
         yield (
             f"the published {published} {verdict} the sampling error of lam 1, {own.value:.1f} "
@@ -176,10 +199,14 @@ def checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
     if outcome := next(filter(None, (row.results[0].facts.get("compile") for row in comparison.rows)), None):
         failure = f"FAILED ({outcome}); the full table will run without it, and slower"
         yield f"torch.compile {'works here' if outcome == COMPILES else failure}."
-    yield from _cost([row for row in singles if row.dtype == usual.dtype], table)
+    yield from _cost_estimate([row for row in singles if row.dtype == reference.dtype], table)
 
 
-def _readings(rows: list[Row], metric: Metric, table: dict[str, Any]) -> Iterator[str]:
+def _reading_checks(rows: list[Row], metric: Metric, table: dict[str, Any]) -> Iterator[str]:
+    """Yield the gain under each reading of the paper, and how many items the published gain needs to show.
+
+    `table` is the experiment's `verify` entry, which describes the full table.
+    """
     for row in rows:
         paper = f" (the published gain is {table['gain']:+})" if metric.name in row.point.published else ""
         reading = describe({key: row.point.setting(key) for key in ("schedule.lam", "schedule.apply")})
@@ -194,7 +221,8 @@ def _readings(rows: list[Row], metric: Metric, table: dict[str, Any]) -> Iterato
         )
 
 
-def _cost(rows: list[Row], table: dict[str, Any]) -> Iterator[str]:
+def _cost_estimate(rows: list[Row], table: dict[str, Any]) -> Iterator[str]:
+    """Yield an estimate of the hours that sampling the full table will take."""
     if timings := [timing for row in rows if (timing := row.results[0].facts["timing"])]:
         timing = min(timings, key=lambda timing: timing["seconds_per_item"])  # The first point includes warming up.
         unit = "CPU" if timing["device"] == "cpu" else "GPU"

@@ -19,10 +19,29 @@ from noiseknob.sweeps.results import ControlScores, Result
 from noiseknob.sweeps.sweep import PointSpec
 
 T = TypeVar("T")
-_RESTING = {f"schedule.{key}": value for key, value in Schedule().settings().items() if key != "lam"}
+_SCHEDULE_DEFAULTS = {f"schedule.{key}": value for key, value in Schedule().settings().items() if key != "lam"}
+_WEIGHTS_DIFFER = "were made by different weights or model code", "model"
+_SCORER_DIFFERS = "were scored by different evaluator code or judges (the scorer)", "evaluator"
+# For a hash in `made_from`: how to say that it differs, and the key or group whose settings may explain that.
+# A hash that is not listed here must be equal too.
+_CAUSES = {
+    "inputs": ("were made from different inputs", "dataset"),
+    "reader": ("were made from inputs that different code read", "dataset"),
+    "truth": ("were scored against different ground truth (labels)", None),
+    "labels": ("were scored against ground truth that different code read", None),
+    "reference": ("were scored against different reference images", None),
+    "levels": ("were sampled under different noise levels, since the schedule's function changed", "schedule.name"),
+    "task": ("were merged or scored by different code of their task", None),
+    **dict.fromkeys(("encoder", "denoiser", "decoder", "pipeline", "model", "weights"), _WEIGHTS_DIFFER),
+    **dict.fromkeys(("evaluator", "scorer"), _SCORER_DIFFERS),
+}
+# Release 0.2.0 recorded these in place of the hashes of today's cache keys. Editing a comment changes them too.
+_EARLIER_HASHES = ("weights", "scorer")
+_ONLY_NOTED = ("code",)  # A difference in these gives a note in the findings, and no error.
 
 
 def grouped(values: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+    """Group the values by the `repr` of their key, which need not be hashable. Groups keep the order of `values`."""
     groups: dict[str, list[T]] = defaultdict(list)
     for value in values:
         groups[repr(key(value))].append(value)
@@ -30,22 +49,33 @@ def grouped(values: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
 
 
 def describe(labels: Mapping[str, Any]) -> str:
+    """Return the labels as `key=value` words, without the prefix `schedule.`."""
     return " ".join(f"{key.removeprefix('schedule.')}={value}" for key, value in labels.items())
 
 
 @dataclass(eq=False)
 class Row:
-    """One point, or the points that differ by seed alone; with `category`, only those of their items."""
+    """One row of a table: a point, or several points that differ only by seed.
+
+    Attributes:
+        results: One result for each seed.
+        labels: The settings that name the row, by key.
+        category: If given, only the items of this category count.
+        baseline: The row that it is compared with. A baseline is its own baseline.
+        deltas: Its paired differences from the baseline, by metric name.
+        mark: Empty, or a text such as `* best` if it is the winner of its family.
+    """
 
     results: list[Result]
     labels: dict[str, Any]
     category: str | None = None
     baseline: "Row | None" = None
     deltas: dict[str, Interval] = field(default_factory=dict)
-    mark: str = ""  # That it wins, and among which rows.
+    mark: str = ""
 
     @property
     def point(self) -> PointSpec:
+        """The point of its first seed."""
         return self.results[0].point
 
     @property
@@ -54,46 +84,57 @@ class Row:
 
     @property
     def best(self) -> bool:
+        """Whether it is marked as a winner."""
         return bool(self.mark)
 
     @property
     def served_by(self) -> str | None:
-        """The model that a remote judge's replies named."""
+        """The model that a remote judge named in its replies."""
         return self.results[0].served_by if self.finished else None
 
     @property
     def judge(self) -> str | None:
+        """The configured judge's name, followed by the model that answered if that is another."""
         asked = self.point.judge
         return asked if self.served_by in (None, asked) else f"{asked} ({self.served_by})"
 
     @property
     def dtype(self) -> str:
-        """The precision that it ran in, which `runtime.precision` may leave open."""
+        """The precision that it actually ran in. `runtime.precision` may allow several."""
         return "/".join(dict.fromkeys(result.facts["precision"] for result in self.results if result.finished))
 
-    def without(self, *keys: str) -> dict[str, Any]:
-        """The labels but for these keys and the keys under them."""
+    def labels_without(self, *keys: str) -> dict[str, Any]:
+        """Return the labels without these keys. A group's name also leaves out all keys under it."""
         return {k: v for k, v in self.labels.items() if k not in keys and k.partition(".")[0] not in keys}
 
     def name(self, *without: str) -> str:
-        """A short name for legends: it leaves out the rival knobs and options of `lam` that are at rest."""
-        return describe({k: v for k, v in self.without("seeds", *without).items() if _RESTING.get(k, ...) != v})
+        """Return a short name for legends, without these keys or the schedule keys at their defaults.
 
-    def _chosen(self, result: Result) -> Any:
+        `lam` is kept even at its default.
+        """
+        labels = self.labels_without("seeds", *without)
+        return describe({key: value for key, value in labels.items() if _SCHEDULE_DEFAULTS.get(key, ...) != value})
+
+    def _item_selector(self, result: Result) -> Any:
+        """Return an index that selects the items of the row's category, or all items if it has none."""
         return slice(None) if self.category is None else np.array(result.scores.described["category"]) == self.category
 
     def terms(self, metric: Metric) -> Floats:
-        return np.concatenate([metric.terms(r.scores.columns)[self._chosen(r)] for r in self.results])
+        """Return each item's numerator and denominator of the metric, as (seeds * items, 2)."""
+        return np.concatenate([metric.terms(r.scores.columns)[self._item_selector(r)] for r in self.results])
 
     @cached_property
     def groups(self) -> NDArray[np.intp]:
-        """For each of `terms`, the number of the group that it is resampled with."""
+        """For each row of `terms`, the number of the group that it is resampled with."""
         numbers: dict[str, int] = {}
-        every = [np.array([numbers.setdefault(group, len(numbers)) for group in r.scores.groups]) for r in self.results]
-        return np.concatenate([own[self._chosen(result)] for own, result in zip(every, self.results, strict=True)])
+        by_seed = []
+        for result in self.results:
+            groups = np.array([numbers.setdefault(group, len(numbers)) for group in result.scores.groups])
+            by_seed.append(groups[self._item_selector(result)])
+        return np.concatenate(by_seed)
 
     def set_score(self, metric: Metric) -> SetScore:
-        """Of several seeds, the mean."""
+        """Return the score of a metric over sets, averaged over the seeds. A category has no such score."""
         scores = [result.set_scores[metric.name] for result in self.results]
         if self.category is not None:
             return SetScore(None)
@@ -107,6 +148,7 @@ class Row:
         return SetScore(float(mean([score.value for score in scores])), "", by_item, by_reference)
 
     def value(self, metric: Metric) -> float:
+        """Return the metric over the row's items, or NaN if the row is unfinished or has no value for it."""
         if not self.finished or metric not in self.point.metrics:
             return math.nan
         if metric.over_set:
@@ -114,8 +156,9 @@ class Row:
         return float(metric.ratio(np.nansum(self.terms(metric), 0)))
 
     def total(self, column: str) -> int:
-        holders = [result for result in self.results if column in result.scores.columns]
-        return int(sum(np.nansum(result.scores.columns[column][self._chosen(result)]) for result in holders))
+        """Return the sum of a per-item column over all items and seeds, or 0 if there is no such column."""
+        results = [result for result in self.results if column in result.scores.columns]
+        return int(sum(np.nansum(result.scores.columns[column][self._item_selector(result)]) for result in results))
 
     def sums(self, metric: Metric) -> Floats:
         """Return a metric's numerator and denominator, summed over the items. Both are 0 if a column is absent."""
@@ -124,15 +167,16 @@ class Row:
         return np.zeros(2)
 
     def items(self) -> int:
+        """Return the number of items of one seed."""
         scores = self.results[0].scores
         return len(scores.ids) if self.category is None else scores.described["category"].count(self.category)
 
     @cached_property
     def controls(self) -> list[ControlScores]:
-        """A baseline's scores under stricter thresholds: those that all of its seeds have, pooled."""
-        every = [control for result in self.results if result.finished for control in result.controls]
+        """A baseline's scores under the stricter thresholds that all of its seeds have, pooled over the seeds."""
+        controls = [control for result in self.results if result.finished for control in result.controls]
         pooled = []
-        for seeds in grouped(every, lambda control: (control.key, control.value)):
+        for seeds in grouped(controls, lambda control: (control.key, control.value)):
             if len(seeds) < len(self.results):
                 continue
             tables = [control.columns for control in seeds if control.columns]
@@ -146,12 +190,17 @@ class Row:
         return pooled
 
     def control_gain(self, control: ControlScores, metric: Metric) -> Interval:
+        """Return how a stricter threshold changes the metric. The interval is NaN without per-item scores."""
         if control.columns is None:
             return Interval(control.metrics[metric.name] - self.value(metric), math.nan, math.nan, 0)
         return metric_difference(metric, metric.terms(control.columns), self.terms(metric), self.groups)
 
     def pairs_with(self, other: "Row") -> bool:
-        """Whether both are finished on the same seeds. Raises UserError if they differ in what their settings hide."""
+        """Return whether both rows are finished and have the same number of seeds.
+
+        Raises:
+            UserError: If they differ in something that their settings do not show.
+        """
         if not (self.finished and other.finished and len(self.results) == len(other.results)):
             return False
         for own, theirs in zip(self.results, other.results, strict=True):
@@ -159,45 +208,34 @@ class Row:
         return True
 
     def difference(self, other: "Row", metric: Metric, comparisons: int = 1) -> Interval:
-        if metric.over_set:
-            groups = self.groups[: self.items()]
-            gap = set_difference(self.set_score(metric), other.set_score(metric), groups, comparisons)
-            # Their allowance for small counts would give a row an interval against itself.
-            return gap._replace(low=0.0, high=0.0) if other.results == self.results and gap.low < gap.high else gap
-        return metric_difference(metric, self.terms(metric), other.terms(metric), self.groups)
+        """Return this row's metric minus the other's, with its paired 95% interval.
+
+        For a metric over sets, the interval is widened to hold for this many `comparisons` at once.
+        """
+        if not metric.over_set:
+            return metric_difference(metric, self.terms(metric), other.terms(metric), self.groups)
+        groups = self.groups[: self.items()]
+        gap = set_difference(self.set_score(metric), other.set_score(metric), groups, comparisons)
+        if other.results == self.results and gap.low < gap.high:
+            # The allowance for small counts would otherwise give a row a wide interval against itself.
+            return gap._replace(low=0.0, high=0.0)
+        return gap
 
     def differences(self, other: "Row", metrics: Iterable[Metric]) -> dict[str, Interval]:
-        """Empty unless the two rows pair."""
+        """Return the `difference` in each metric that both rows have. It is empty unless `pairs_with` is true."""
         shared = [metric for metric in metrics if metric in self.point.metrics and metric in other.point.metrics]
         return {m.name: self.difference(other, m) for m in shared} if shared and self.pairs_with(other) else {}
 
 
-def band(pairs: Sequence[tuple[Row, Row]], metric: Metric, bands: int) -> list[Interval]:
-    """The pairs' differences, with 95% intervals that hold all at once, and together with so many such `bands`."""
+def simultaneous_band(pairs: Sequence[tuple[Row, Row]], metric: Metric, bands: int) -> list[Interval]:
+    """Return each pair's difference, with 95% intervals that hold for all pairs at once.
+
+    The 5% chance of an error is shared among `bands` such sets of pairs.
+    """
     if metric.over_set:
         return [row.difference(other, metric, len(pairs) * bands) for row, other in pairs]
     terms = [(row.terms(metric), other.terms(metric)) for row, other in pairs]
     return simultaneous_differences(metric, terms, pairs[0][0].groups, bands)
-
-
-_WEIGHTS = "were made by different weights or model code", "model"
-_SCORER = "were scored by different evaluator code or judges (the scorer)", "evaluator"
-# For a hash in `made_from`: how to say that it differs, and the key or group whose settings may explain that.
-# A hash that is not listed here must be equal too.
-_CAUSES = {
-    "inputs": ("were made from different inputs", "dataset"),
-    "reader": ("were made from inputs that different code read", "dataset"),
-    "truth": ("were scored against different ground truth (labels)", None),
-    "labels": ("were scored against ground truth that different code read", None),
-    "reference": ("were scored against different reference images", None),
-    "levels": ("were sampled under different noise levels, since the schedule's function changed", "schedule.name"),
-    "task": ("were merged or scored by different code of their task", None),
-    **dict.fromkeys(("encoder", "denoiser", "decoder", "pipeline", "model", "weights"), _WEIGHTS),
-    **dict.fromkeys(("evaluator", "scorer"), _SCORER),
-}
-# Release 0.2.0 recorded these, and none of the hashes of today's keys. They also count comments.
-_EARLIER_HASHES = ("weights", "scorer")
-_ONLY_NOTED = ("code",)
 
 
 def check_comparable(one: Result, other: Result) -> None:
@@ -221,10 +259,13 @@ def has_exact_record(result: Result) -> bool:
 
 
 def _hidden_difference(one: Result, other: Result) -> str | None:
+    """Return a phrase that says how two points differ beyond their settings, or None if they do not."""
     if one.scores.ids != other.scores.ids:
         return "have different items"
     ours, theirs = one.made_from or {}, other.made_from or {}
-    skipped = (*_ONLY_NOTED, *(_EARLIER_HASHES if has_exact_record(one) and has_exact_record(other) else ()))
+    skipped = list(_ONLY_NOTED)
+    if has_exact_record(one) and has_exact_record(other):
+        skipped += _EARLIER_HASHES
     for name in ours:
         if name in skipped or not (ours[name] and theirs.get(name)) or ours[name] == theirs[name]:
             continue

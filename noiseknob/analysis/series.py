@@ -1,4 +1,4 @@
-"""Sorts rows into curves: one key moves, and everything else stays."""
+"""Groups rows into curves, along each of which one key varies and all others are fixed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,10 +22,19 @@ def is_number(value: Any) -> bool:
 
 @dataclass(eq=False)
 class Series:
-    key: str  # A key of the config, or PASSES.
-    fixed: dict[str, Any]  # The labels that tell it from other curves.
+    """One curve: rows that differ only in one key, sorted by it if its values are numbers.
+
+    Attributes:
+        key: The config key on the x axis, or `PASSES`.
+        fixed: The labels that tell this curve from the others.
+        rows: The points of the curve.
+        kind: For a curve over passes, how it spends them, such as `one sample`.
+    """
+
+    key: str
+    fixed: dict[str, Any]
     rows: list[Row]
-    kind: str = ""  # How a curve over passes spends them.
+    kind: str = ""
 
     def __post_init__(self) -> None:
         if self.is_numeric:
@@ -33,11 +42,12 @@ class Series:
 
     @property
     def axis(self) -> str:
+        """The short name of its key, such as `lam`."""
         return self.key.removeprefix("schedule.")
 
     @property
     def name(self) -> str:
-        return ", ".join(filter(None, [self.axis, self.where()]))
+        return ", ".join(filter(None, [self.axis, self.fixed_text()]))
 
     @property
     def is_numeric(self) -> bool:
@@ -45,96 +55,113 @@ class Series:
 
     @property
     def reference(self) -> Row:
-        """What an item's change is measured from: the baseline, if the curve has one, or else its start."""
+        """The row that an item's change is measured from: the rows' common baseline, or else the first row."""
         baseline, *others = dict.fromkeys(row.baseline for row in self.rows)
         return baseline if baseline and baseline.finished and not others else self.rows[0]
 
     def x(self, row: Row) -> Any:
+        """Return the row's position on the x axis."""
         return row.point.passes if self.key == PASSES else row.point.setting(self.key)
 
-    def where(self, among: Sequence["Series"] = ()) -> str:
-        """Its fixed settings, less those that all of `among` share."""
+    def fixed_text(self, among: Sequence["Series"] = ()) -> str:
+        """Return the curve's kind and fixed settings as text, without the settings that all of `among` share."""
         shared = [key for key, value in self.fixed.items() if among and all(s.fixed.get(key) == value for s in among)]
         return ", ".join(filter(None, [self.kind, Row([], self.fixed).name(*shared)]))
 
 
-def _others(row: Row, *keys: str) -> dict[str, Any]:
+def _other_labels(row: Row, *keys: str) -> dict[str, Any]:
+    """Return the row's labels without exactly these keys and the number of seeds."""
     return {key: value for key, value in row.labels.items() if key not in (*keys, "seeds")}
 
 
-def _curve(key: str, members: list[Row], rows: Sequence[Row], *moving: str) -> Series:
-    """It is named by what differs among `rows`, and a rival knob's not after a `lam` that is at rest."""
-    labels = _others(members[0], key, *moving)
+def _curve(key: str, members: list[Row], rows: Sequence[Row], *also_varying: str) -> Series:
+    """Return the curve of `members` along `key`, named by the fixed labels that differ among all `rows`.
+
+    A knob's curve does not name `lam` if that is 1.
+    """
+    labels = _other_labels(members[0], key, *also_varying)
     fixed = {name: value for name, value in labels.items() if any(row.labels.get(name) != value for row in rows)}
     if key in _KNOBS and fixed.get(LAM) == 1:
         del fixed[LAM]
     return Series(key, fixed, members)
 
 
-def _from_rest(key: str, rows: Sequence[Row], *idle: str) -> Iterator[list[Row]]:
-    """For a key that is at rest at 1, where the `idle` keys do nothing: curves may share their start."""
-    resting = [row for row in rows if row.point.setting(key) == 1]
-    for moved in grouped((row for row in rows if row not in resting), lambda row: _others(row, key)):
-        starts = [row for row in resting if _others(row, key, *idle) == _others(moved[0], key, *idle)]
-        yield moved + starts[:1]
+def _groups_from_default(key: str, rows: Sequence[Row], *inactive: str) -> Iterator[list[Row]]:
+    """Yield the rows of each curve along a key whose default is 1, with a matching row at 1 if there is one.
+
+    The `inactive` keys have no effect while `key` is 1, so curves that differ only in them share that row.
+    """
+    at_default = [row for row in rows if row.point.setting(key) == 1]
+    for members in grouped((row for row in rows if row not in at_default), lambda row: _other_labels(row, key)):
+        labels = _other_labels(members[0], key, *inactive)
+        starts = [row for row in at_default if _other_labels(row, key, *inactive) == labels]
+        yield members + starts[:1]
 
 
-def _along_passes(rows: Sequence[Row]) -> list[Series]:
-    """Single samples of ever more steps, and ever larger ensembles of samples of the same steps."""
+def _curves_along_passes(rows: Sequence[Row]) -> list[Series]:
+    """Return the curves over passes: single samples by their steps, and ensembles by their size."""
     singles = [row for row in rows if row.point.setting(_ENSEMBLE) == 1]
     curves = []
-    for members in [*grouped(singles, lambda row: _others(row, _STEPS)), *_from_rest(_ENSEMBLE, rows)]:
+    for members in [*grouped(singles, lambda row: _other_labels(row, _STEPS)), *_groups_from_default(_ENSEMBLE, rows)]:
         series, steps = _curve(PASSES, members, rows, _STEPS, _ENSEMBLE), members[0].point.setting(_STEPS)
         series.kind = "one sample" if all(row in singles for row in members) else f"ensemble of {steps}-step samples"
         curves.append(series)
     return curves
 
 
-def _along(key: str, rows: Sequence[Row]) -> list[Series]:
+def _curves_along(key: str, rows: Sequence[Row]) -> list[Series]:
+    """Return the curves along a key that have at least two rows."""
     if key in _KNOBS:
-        idle = [f"schedule.{option}" for option in LEVEL_OPTIONS] if key == LAM else []
-        curves = list(_from_rest(key, rows, *idle))
+        inactive = [f"schedule.{option}" for option in LEVEL_OPTIONS] if key == LAM else []
+        curves = list(_groups_from_default(key, rows, *inactive))
     else:
-        curves = grouped(rows, lambda row: _others(row, key))
+        curves = grouped(rows, lambda row: _other_labels(row, key))
     return [_curve(key, members, rows) for members in curves if len(members) > 1]
 
 
-def plot_of(sweep: Sweep) -> dict[str, str]:
-    """The experiment's own plot: `x`, a swept key, passes or a metric; and `y`, a metric."""
+def requested_plot(sweep: Sweep) -> dict[str, str]:
+    """Return the axes of `experiment.plot`, if any: `x` is a swept key, `passes` or a metric, and `y` a metric."""
     plot = sweep.experiment.get("plot")
     return {axis: str(name) for axis, name in plot.items()} if isinstance(plot, dict) else {}
 
 
 def check_plot(sweep: Sweep) -> None:
-    plot, metrics = sweep.experiment.get("plot") or {}, [m.name for point in sweep.points for m in point.metrics]
+    """Raise UserError if `experiment.plot` is malformed, or names a key or metric that the sweep does not have."""
+    plot = sweep.experiment.get("plot") or {}
     if not isinstance(plot, dict) or plot.keys() - {"x", "y"}:
-        raise UserError("experiment.plot takes x and y alone; write it as {x: passes, y: pq}")
+        raise UserError("experiment.plot takes only x and y; write it as {x: passes, y: pq}")
+    metrics = [metric.name for point in sweep.points for metric in point.metrics]
     for axis, name in plot.items():
-        known = list(dict.fromkeys([*metrics, *([*sweep.swept, PASSES] if axis == "x" else [])]))
-        if name not in known:
+        options = [*metrics, *sweep.swept, PASSES] if axis == "x" else metrics
+        if name not in options:
             raise UserError(
-                f"experiment.plot.{axis}={name} is not in this sweep; choose among {', '.join(known)}, "
-                "or set experiment.plot=null"
+                f"experiment.plot.{axis}={name} is not in this sweep; "
+                f"choose among {', '.join(dict.fromkeys(options))}, or set experiment.plot=null"
             )
 
 
 def _show_a_trend(curves: Sequence[Series]) -> bool:
+    """Return whether any curve has a numeric axis and at least three rows."""
     return any(series.is_numeric and len(series.rows) > 2 for series in curves)
 
 
 def series_of(comparison: Comparison) -> list[Series]:
-    """Every finished row is on a curve, if only one of its own. The first curve's key is the sweep's main one."""
-    rows, asked = [row for row in comparison.pooled if row.finished], plot_of(comparison.sweeps[0]).get("x")
-    if asked == PASSES:
-        return _along_passes(rows)
-    keys = dict.fromkeys([*(key for key in comparison.keys if key == asked), *_KNOBS, *comparison.keys])
-    by_key = {key: _along(key, rows) for key in keys if key != "evaluator"}  # Evaluators share no metric.
-    chosen = [key for key, curves in by_key.items() if key in (asked, *_KNOBS) or _show_a_trend(curves)]
-    found = [series for key in chosen for series in by_key[key]]
-    # What is left goes on a curve of any key, or else stands alone.
-    placed = {row for series in found for row in series.rows}
+    """Return curves that together hold every finished row. The first curve's key is the sweep's main one.
+
+    A row that fits no curve gets one of its own.
+    """
+    rows = [row for row in comparison.pooled if row.finished]
+    requested_x = requested_plot(comparison.sweeps[0]).get("x")
+    if requested_x == PASSES:
+        return _curves_along_passes(rows)
+    keys = dict.fromkeys([*(key for key in comparison.keys if key == requested_x), *_KNOBS, *comparison.keys])
+    by_key = {key: _curves_along(key, rows) for key in keys if key != "evaluator"}  # Evaluators share no metric.
+    chosen = [key for key, curves in by_key.items() if key in (requested_x, *_KNOBS) or _show_a_trend(curves)]
+    result = [series for key in chosen for series in by_key[key]]
+    # Each remaining row goes on a curve of any other key, or else on a curve of its own.
+    placed = {row for series in result for row in series.rows}
     for series in (series for curves in by_key.values() for series in curves):
         if not placed.issuperset(series.rows):
-            found.append(series)
+            result.append(series)
             placed.update(series.rows)
-    return found + [_curve(LAM, [row], rows) for row in rows if row not in placed]
+    return result + [_curve(LAM, [row], rows) for row in rows if row not in placed]

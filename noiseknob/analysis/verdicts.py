@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from noiseknob.analysis.rows import Row, band, describe, grouped
+from noiseknob.analysis.rows import Row, describe, grouped, simultaneous_band
 from noiseknob.schedules.knobs import KNOBS, LEVEL_OPTIONS, Schedule
 from noiseknob.stats.bootstrap import Interval, detectable, units_needed
 from noiseknob.stats.metrics import Metric
@@ -13,35 +13,48 @@ MIN_UNITS = 10  # On fewer items a bootstrap interval is too often wrong to name
 
 
 def sign_of(metric: Metric) -> int:
+    """Return 1 if a higher value of the metric is better, and otherwise -1."""
     return 1 if metric.higher_is_better else -1
 
 
 def mark_winners(families: Sequence[Sequence[Row]], names: Sequence[str]) -> list[str]:
-    """Marks each family's winner, and says why or why not. All families share one 5% chance of a false winner."""
+    """Set the `mark` of each family's winner, and return sentences that name it or say why there is none.
+
+    All families together have a 5% chance of a false winner. `names` has a name for each family, which may be empty.
+    """
     contests = [(rows, name) for rows, name in zip(families, names, strict=True) if _is_contest(rows)]
     verdicts = [(name, _verdict(rows, name, len(contests))) for rows, name in contests]
     return [f"{name}: {verdict}" if name else verdict for name, verdict in verdicts if verdict]
 
 
 def _is_contest(rows: Sequence[Row]) -> bool:
+    """Return whether the rows have a metric, and at least two of them compete."""
     return bool(rows[0].point.metrics) and len(_entrants(rows)) > 1
 
 
 def _entrants(rows: Sequence[Row]) -> list[Row]:
-    """Points with every knob at rest are the same samples, whatever their other schedule keys."""
-    resting = [row for row in rows if row.baseline is row and row.point.is_baseline]
-    return [row for row in rows if row not in resting[1:]]
+    """Return the rows that compete, with only the first of the baselines that have every knob at its default.
+
+    Those baselines are the same samples, whatever their other schedule keys.
+    """
+    at_default = [row for row in rows if row.baseline is row and row.point.is_baseline]
+    return [row for row in rows if row not in at_default[1:]]
 
 
 def short_name(row: Row, among: Sequence[Row]) -> str:
-    """By the keys that vary. A rival knob's row is not named after a `lam` that is at rest."""
+    """Return the row's name by the keys that vary in `among`. It leaves out `lam=1.0` if another key names it."""
     fixed = [key for key in row.labels if len({repr(other.labels[key]) for other in among}) == 1]
-    resting_lam = ["schedule.lam"] * (row.point.setting("schedule.lam") == 1)
-    return row.name(*fixed, *resting_lam) or row.name(*fixed) or describe(row.labels)
+    if row.point.setting("schedule.lam") == 1 and (name := row.name(*fixed, "schedule.lam")):
+        return name
+    return row.name(*fixed) or describe(row.labels)
 
 
 def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | None:
-    """The top row wins if it beats its baseline. A baseline, or a row without one, must beat all the others."""
+    """Mark the family's winner if it has one, and return the verdict. Return None if its rows cannot be paired.
+
+    The top row wins if it beats its baseline beyond chance. If it is a baseline, or has none, it must beat all other
+    rows. The 5% chance of a false winner is shared among `contests` families.
+    """
     rows, metric = _entrants(family), family[0].point.metrics[0]
     if any(math.isnan(row.value(metric)) for row in rows):
         return f"No winner: not every point has a {metric.name}."
@@ -52,14 +65,14 @@ def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | No
 
     if top.baseline and top.baseline is not top:
         pairs = [(row, row.baseline) for row in rows if row.baseline and row.baseline is not row]
-        gap = band(pairs, metric, contests)[pairs.index((top, top.baseline))]
+        gap = simultaneous_band(pairs, metric, contests)[pairs.index((top, top.baseline))]
         single, against = top.deltas[metric.name], "the baseline"
     else:
         pairs = [(top, row) for row in rows if row is not top]
         if not all(top.pairs_with(row) for _, row in pairs):
             return None
-        gaps = band(pairs, metric, contests)
-        closest = min(range(len(gaps)), key=lambda n: _worst_end(gaps[n], metric))
+        gaps = simultaneous_band(pairs, metric, contests)
+        closest = min(range(len(gaps)), key=lambda n: _least_gain(gaps[n], metric))
         gap, single, against = gaps[closest], top.difference(pairs[closest][1], metric), "the closest other point"
 
     extreme = "highest" if metric.higher_is_better else "lowest"
@@ -68,24 +81,34 @@ def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | No
         return f"No winner: {text}, but {metric.name} has no interval to tell that from chance."
     if gap.units < MIN_UNITS:
         return f"No winner: {text}, but under {MIN_UNITS} items are too few to tell."
-    text += " (a 95% band that holds for all points at once)" * (len(pairs) * contests > 1)
-    if _worst_end(gap, metric) > 0:
+    if len(pairs) * contests > 1:
+        text += " (a 95% band that holds for all points at once)"
+    if _least_gain(gap, metric) > 0:
         top.mark = f"* best for {family_name}" if family_name else "* best"
         return f"Best: {text}."
-    return f"No winner: {text}, which may be chance.{_power(gap, single, top.items(), metric)}"
+    return f"No winner: {text}, which may be chance.{_power_sentence(gap, single, top.items(), metric)}"
 
 
 def _gain(row: Row, fallback: Row, metric: Metric) -> float:
-    """The paired difference, since the rows' own means may be over different items."""
+    """Return the row's paired gain over its baseline, or else over `fallback`. Positive is better, and NaN unknown.
+
+    The rows' own means cannot be ranked, since they may be over different items.
+    """
     delta = (row.deltas if row.baseline else row.differences(fallback, [metric])).get(metric.name)
     return sign_of(metric) * delta.value if delta else math.nan
 
 
-def _worst_end(gap: Interval, metric: Metric) -> float:
+def _least_gain(gap: Interval, metric: Metric) -> float:
+    """Return the smallest gain within the interval. Positive is better."""
     return gap.low if metric.higher_is_better else -gap.high
 
 
-def _power(gap: Interval, single: Interval, items: int, metric: Metric) -> str:
+def _power_sentence(gap: Interval, single: Interval, items: int, metric: Metric) -> str:
+    """Return a sentence on the smallest gain that these items could show, and the items that the observed one needs.
+
+    `gap` is the simultaneous interval, and `single` that of the same pair alone. The sentence starts with a space,
+    and is empty if the intervals have no width.
+    """
     if not (smallest := detectable(single, gap)) > 0:
         return ""
     text = f" These {items:,} items could have shown a gain of {smallest:.{metric.digits}f}"
@@ -95,49 +118,57 @@ def _power(gap: Interval, single: Interval, items: int, metric: Metric) -> str:
 
 
 class Rival(NamedTuple):
+    """One setting of a knob or threshold, with its difference from the baseline."""
+
     knob: str
     setting: str
     gain: Interval
     row: Row | None = None  # None for a threshold.
 
 
-def _knob_of(row: Row) -> str:
-    """Such as `lam`, `lam, apply=x0` or `eps_scale`. Empty if all knobs are at rest."""
-    schedule, resting = row.point.config["schedule"], Schedule().settings()
-    moved = [knob for knob in KNOBS if schedule.get(knob, 1) != 1]
-    options = {key: schedule[key] for key in LEVEL_OPTIONS if "lam" in moved and schedule[key] != resting[key]}
-    return ", ".join(filter(None, [" and ".join(moved), describe(options)]))
+def _knob_name(row: Row) -> str:
+    """Return the knobs that the row changes, such as `lam`, `lam, apply=x0` or `eps_scale`, or an empty string."""
+    schedule, defaults = row.point.config["schedule"], Schedule().settings()
+    changed = [knob for knob in KNOBS if schedule.get(knob, 1) != 1]
+    options = {key: schedule[key] for key in LEVEL_OPTIONS if "lam" in changed and schedule[key] != defaults[key]}
+    return ", ".join(filter(None, [" and ".join(changed), describe(options)]))
 
 
 def best_thresholds(baseline: Row, metric: Metric) -> list[Rival]:
+    """Return the best stricter value of each of the baseline's thresholds, the largest gain first."""
     rivals = []
     for curve in grouped(baseline.controls, lambda control: control.key):
         best = max(curve, key=lambda control: sign_of(metric) * control.metrics[metric.name])
         rivals.append(Rival(best.key, f"{best.key}={best.value}", baseline.control_gain(best, metric)))
-    return _ranked(rivals, metric)
+    return _sorted_by_gain(rivals, metric)
 
 
-def _ranked(rivals: Sequence[Rival], metric: Metric) -> list[Rival]:
+def _sorted_by_gain(rivals: Sequence[Rival], metric: Metric) -> list[Rival]:
     return sorted(rivals, key=lambda rival: -sign_of(metric) * rival.gain.value)
 
 
-def ranking(family: Sequence[Row]) -> list[Rival]:
-    """Best first. Empty unless the family tries a rival and another knob against the baseline at rest."""
+def rank_knobs(family: Sequence[Row]) -> list[Rival]:
+    """Return the best setting of each knob and threshold, the largest gain first.
+
+    The list is empty unless the family tries two knobs, one of them other than `lam`, against a baseline with every
+    knob at its default.
+    """
     baseline = family[0].baseline
     if not (baseline and baseline.point.is_baseline and baseline.point.metrics):
         return []
     metric = baseline.point.metrics[0]
     tried = [
-        Rival(_knob_of(row), short_name(row, family), row.deltas[metric.name], row)
+        Rival(_knob_name(row), short_name(row, family), row.deltas[metric.name], row)
         for row in family
-        if _knob_of(row) and metric.name in row.deltas and not math.isnan(row.deltas[metric.name].value)
+        if _knob_name(row) and metric.name in row.deltas and not math.isnan(row.deltas[metric.name].value)
     ]
-    best = [_ranked(same, metric)[0] for same in grouped(tried, lambda rival: rival.knob)]
+    best = [_sorted_by_gain(same, metric)[0] for same in grouped(tried, lambda rival: rival.knob)]
     has_rival = len(best) > 1 and any(not rival.knob.startswith("lam") for rival in best)
-    return _ranked([*best, *best_thresholds(baseline, metric)], metric) if has_rival else []
+    return _sorted_by_gain([*best, *best_thresholds(baseline, metric)], metric) if has_rival else []
 
 
-def does_lam_win(rivals: Sequence[Rival]) -> str | None:
+def lam_verdict(rivals: Sequence[Rival]) -> str | None:
+    """Return a sentence on where `lam` stands in a ranking from `rank_knobs`, or None if it is not in it."""
     lam = next((rival for rival in rivals if rival.knob == "lam"), None)
     if lam is None or lam.row is None:
         return None

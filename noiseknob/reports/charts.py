@@ -1,4 +1,4 @@
-"""A figure as plain data. The page draws it with plotly.js, and `paper` as PDF."""
+"""Charts as plain data. The page draws them with plotly.js, and `figures.py` with matplotlib."""
 
 import math
 from collections.abc import Sequence
@@ -20,16 +20,19 @@ _COLOURS = (
 )
 Line = Literal["solid", "dashed", "dotted", "none"]
 GREY = "#6f7780"
-_FEW_CURVES = 3
+_FEW_CURVES = 3  # With more labelled curves than this, only their ends are labelled.
 _LABEL_WIDTH, _LABEL_HEIGHT = 0.09, 0.07  # The room that a label takes, as shares of the axes.
 
 
 def colour(number: int) -> str:
+    """Return the colour at this index of the palette, which repeats."""
     return _COLOURS[number % len(_COLOURS)]
 
 
 @dataclass
 class Trace:
+    """One curve, or one set of bars, of a chart."""
+
     name: str
     x: Sequence[Any]  # Numbers, or names.
     y: Sequence[float]  # NaN leaves a gap.
@@ -39,18 +42,20 @@ class Trace:
     low: Sequence[float] = ()  # With `high`, an interval for each y.
     high: Sequence[float] = ()
     labels: list[str] = field(default_factory=list)  # Written beside the points.
-    notes: Sequence[str] = ()  # Shown when a point is pointed at.
+    notes: Sequence[str] = ()  # Each point's hover text.
     in_legend: bool = True
 
 
 @dataclass
 class Chart:
-    name: str  # Of its files.
+    """A chart's traces, axes and caption. Point labels that would overlap are removed on construction."""
+
+    name: str  # The name of its files.
     caption: str
     x_title: str
     y_title: str
     traces: list[Trace]
-    # A ranking is bars that lie on their side, the first on top.
+    # A ranking has horizontal bars, with the first on top.
     kind: Literal["curves", "categories", "bars", "ranking"] = "curves"
     log_x: bool = False
     x_ticks: Sequence[float] = ()
@@ -63,20 +68,23 @@ class Chart:
             self._thin_labels()
 
     def _thin_labels(self) -> None:
-        """Drops labels that would cover another, or a point. Ends come first; of many curves, only they have any."""
-        every = [(trace, n) for trace in self.traces for n in range(len(trace.x))]
-        places = [(trace.x[n], trace.y[n]) for trace, n in every if math.isfinite(trace.x[n] + trace.y[n])]
-        xs, ys = [x for x, _ in places], [y for _, y in places]
+        """Blank the labels that would cover another label or a point.
+
+        The ends of curves have priority. If there are many curves, only their ends keep labels.
+        """
+        points = [(trace, n) for trace in self.traces for n in range(len(trace.x))]
+        positions = [(trace.x[n], trace.y[n]) for trace, n in points if math.isfinite(trace.x[n] + trace.y[n])]
+        xs, ys = [x for x, _ in positions], [y for _, y in positions]
         width = _LABEL_WIDTH * (max(xs, default=0) - min(xs, default=0))
         height = _LABEL_HEIGHT * (max(ys, default=0) - min(ys, default=0))
-        labelled = [(trace, n, 0 < n < len(trace.x) - 1) for trace, n in every if trace.labels]
+        labelled = [(trace, n, 0 < n < len(trace.x) - 1) for trace, n in points if trace.labels]
         crowded = sum(bool(trace.labels) for trace in self.traces) > _FEW_CURVES
         taken: list[tuple[float, float]] = []
-        for trace, n, inner in sorted(labelled, key=lambda point: point[2]):
+        for trace, n, is_inner in sorted(labelled, key=lambda point: point[2]):
             x, y = trace.x[n], trace.y[n]
             on_label = any(abs(u - x) <= width and abs(v - y) <= height for u, v in taken)
-            on_point = any(0 < u - x <= width and 0 <= v - y <= height for u, v in places)
-            if on_label or (inner and (on_point or crowded)) or (on_point and crowded):
+            on_point = any(0 < u - x <= width and 0 <= v - y <= height for u, v in positions)
+            if on_label or (is_inner and (on_point or crowded)) or (on_point and crowded):
                 trace.labels[n] = ""
             else:
                 taken.append((x, y))

@@ -1,4 +1,4 @@
-"""The W&B workspace that shows what `wandb_runs` logs."""
+"""Builds the W&B workspace that shows what `reports/wandb.py` logs."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import wandb_workspaces.workspaces as workspaces
 from noiseknob.errors import UserError
 from noiseknob.reports.wandb import axis_name
 
+# The metrics that each evaluator's section plots.
 SECTIONS = {
     "panoptic": ("pq", "precision", "recall"),
     "consistency": ("miou", "dice", "pooled_iou"),
@@ -22,12 +23,15 @@ SECTIONS = {
 
 
 def check_evaluators(evaluators: Sequence[str]) -> None:
+    """Raise UserError if any of these evaluators has no section."""
     if unknown := [name for name in evaluators if name not in SECTIONS]:
         raise UserError(f"--evaluator {unknown[0]} has no section; choose among {', '.join(SECTIONS)}")
 
 
 def _section(evaluator: str, key: str) -> Any:
-    metrics, axis, curves = SECTIONS[evaluator], axis_name(key), f"/{re.escape(key)}(,|$)"
+    """Return an evaluator's section: each metric against `key`, and the first one's difference from the baseline."""
+    metrics, axis = SECTIONS[evaluator], axis_name(key)
+    curves = f"/{re.escape(key)}(,|$)"  # Matches the name of every curve along this key.
     shown = [
         panels.LinePlot(title=f"{name} against {key}", x=axis, metric_regex=f"^{name}{curves}") for name in metrics
     ]
@@ -40,7 +44,7 @@ def _section(evaluator: str, key: str) -> Any:
 
 
 def workspace(entity: str, project: str, evaluators: Sequence[str], key: str) -> Any:
-    """Its curves run over the swept `key`."""
+    """Return a workspace with a section of curves over the swept `key` for each evaluator, and one of examples."""
     sections = [_section(evaluator, key.removeprefix("schedule.")) for evaluator in evaluators]
     examples = workspaces.Section(name="examples", panels=[panels.MediaBrowser(media_keys=["examples"])], is_open=True)
     return workspaces.Workspace(entity, project, name="noiseknob", sections=[*sections, examples])

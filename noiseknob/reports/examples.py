@@ -1,4 +1,4 @@
-"""Single items across the points of a comparison: as their task draws them, and as data for the page's viewer."""
+"""Draws single items under the points of a comparison, and encodes them for the page's viewer."""
 
 import base64
 import io
@@ -29,12 +29,17 @@ from noiseknob.datasets.haze import add_haze
 from noiseknob.sweeps.gallery import Thumbnail, read_thumbnails, read_views, source_of
 from noiseknob.tasks.drawing import Example, Panel
 
-PICTURE_SIDE = 256  # The longer side of an output that is shown without an input image.
-MAX_VIEWS = 1600  # Of items with an input image, times points. It bounds the time that drawing takes.
+GENERATED_SIDE = 256  # The longer side of an output that is shown without an input image.
+MAX_BYTES = 8_500_000  # For all images and region maps. With the plotting library, the page stays under 15 MB.
+MAX_VIEWS = 1600  # Items times points, for outputs drawn on an input image. It bounds the time that drawing takes.
+_MAX_GENERATED_VIEWS = 5000  # The same bound for outputs without an input image.
+_MAX_GENERATED_ITEMS = 256  # Prompts or seeds. DrawBench has 200.
+_BYTES_PER_PIXEL = 0.35  # The size of a generated image as JPEG in base64.
+_MARK_LETTERS = {"plain": "p", "matched": "t", "false": "f", "missed": "m", "ignored": "i"}
 
 
 class View(NamedTuple):
-    """One item under one point. Of pooled seeds, the first is shown."""
+    """One item under one point, as drawn panels and text. A row of several seeds shows the first."""
 
     panels: list[Panel] | None  # None for a blanked image.
     summary: str
@@ -54,7 +59,7 @@ def drawn_series(comparison: Comparison, on_input: bool) -> list[Series]:
 
 
 def examples_of(
-    row: Row, items: Sequence[ItemKey], thumbnails: Mapping[ItemKey, Thumbnail], side: int = PICTURE_SIDE
+    row: Row, items: Sequence[ItemKey], thumbnails: Mapping[ItemKey, Thumbnail], side: int = GENERATED_SIDE
 ) -> Iterator[tuple[ItemKey, int, Example | None]]:
     """Yield each of these items that the row has, its index, and what to draw. A blanked image gives None."""
     result, wanted = row.results[0], set(items)
@@ -68,7 +73,16 @@ def examples_of(
 
 
 class Examples:
-    """The items that can be shown, the most changed first: those drawn on their input image, or all others."""
+    """The items of a comparison that can be shown, and their views.
+
+    Attributes:
+        on_input: Whether these are the outputs that are drawn on their input image, or all other outputs.
+        curves: The curves of such rows.
+        rows: The rows on those curves, and their references.
+        items: The items that can be shown, the most changed first.
+        total: The number of items, including those that have no thumbnail.
+        thumbnails: The saved thumbnail of each input image.
+    """
 
     def __init__(self, comparison: Comparison, on_input: bool) -> None:
         self.on_input, self.curves = on_input, drawn_series(comparison, on_input)
@@ -77,11 +91,12 @@ class Examples:
         self.items = items_by_interest(self.curves)
         self.total = len(self.items)
         self._locations = {item: (row, index) for row in self.rows for index, item in enumerate(items_of(row))}
-        self.thumbnails = self._thumbnails(comparison) if on_input and self.rows else {}
+        self.thumbnails = self._read_thumbnails(comparison) if on_input and self.rows else {}
         if on_input:
             self.items = [item for item in self.items if item in self.thumbnails]
 
-    def _thumbnails(self, comparison: Comparison) -> dict[ItemKey, Thumbnail]:
+    def _read_thumbnails(self, comparison: Comparison) -> dict[ItemKey, Thumbnail]:
+        """Read the sweeps' thumbnails. Of two for the same item, the one with ground truth is kept."""
         data = {source_of(row.point): items_of(row)[0].data for row in self.rows}
         saved = [found for sweep in comparison.sweeps for found in read_thumbnails(sweep) if found.source in data]
         truth_last = sorted(saved, key=lambda thumbnail: thumbnail.truth is not None)
@@ -102,14 +117,14 @@ class Examples:
         thumbnail = self.thumbnails[item]
         return add_haze(thumbnail.picture, row.point.setting("dataset.haze"), thumbnail.zoom)
 
-    def views(self, row: Row, items: Sequence[ItemKey], side: int = PICTURE_SIDE) -> Iterator[tuple[ItemKey, View]]:
+    def views(self, row: Row, items: Sequence[ItemKey], side: int = GENERATED_SIDE) -> Iterator[tuple[ItemKey, View]]:
         """Yield the view of each of these items that the row has. `side` bounds outputs without an input image."""
         task, metrics = row.point.task, item_metrics(row)
         saved = read_views(row.results[0].sweep, row.point) if row.point.user_task else None
         scores = [item_scores(row, metric) for metric in metrics]
         for item, index, example in examples_of(row, items, self.thumbnails, side):
-            known = [(m, values[index]) for m, values in zip(metrics, scores, strict=True)]
-            text = ", ".join(f"{m.name} {value:.{m.digits}f}" for m, value in known if not math.isnan(value))
+            measured = [(m, values[index]) for m, values in zip(metrics, scores, strict=True)]
+            text = ", ".join(f"{m.name} {value:.{m.digits}f}" for m, value in measured if not math.isnan(value))
             if metrics and not text:
                 text = "no score"
             if example is None:
@@ -117,8 +132,10 @@ class Examples:
                 continue
             if saved is None:
                 panels, summary = task.draw(example), task.summary(example)
+            elif item.id in saved:
+                panels, summary = saved[item.id].panels, saved[item.id].summary
             else:
-                panels, summary = (saved[item.id].panels, saved[item.id].summary) if item.id in saved else ([], "")
+                panels, summary = [], ""
             if not self.on_input:  # There is no image to lay regions over.
                 panels = [Panel(panel.name, panel.caption, panel.picture()) for panel in panels]
             yield item, View(panels, summary, text, _reasoning(example.details))
@@ -135,138 +152,153 @@ class Examples:
 
 
 def _reasoning(details: object) -> dict[str, str]:
-    texts = details.items() if isinstance(details, dict) else ()
-    return {name: str(text) for name, text in texts}
+    """Return an item's details as texts by name, such as a judge's replies. Details that are no dict give none."""
+    if not isinstance(details, dict):
+        return {}
+    return {name: str(text) for name, text in details.items()}
 
 
-MAX_BYTES = 8_500_000  # Of pictures and maps. With the plotting library, the page stays under 15 MB.
-MAX_PICTURED = 256  # Prompts or seeds. DrawBench has 200.
-_MAX_PICTURES = 5000  # Items times points, which bounds the time.
-_BYTES_PER_PIXEL = 0.35  # Of a generated picture as JPEG and base64.
-_LETTERS = {"plain": "p", "matched": "t", "false": "f", "missed": "m", "ignored": "i"}
+def data_url(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def address(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+def _jpeg_url(image: Picture) -> str:
+    """Return the image as a JPEG data URL.
+
+    Tiny images get a higher quality, because they are shown enlarged, where JPEG artefacts would look like the model's.
+    """
+    file, tiny = io.BytesIO(), max(image.shape) <= 64
+    Image.fromarray(image).save(file, "JPEG", quality=95 if tiny else 72, subsampling=0 if tiny else 2, optimize=True)
+    return data_url("image/jpeg", file.getvalue())
 
 
-def _jpeg(picture: Picture) -> str:
-    """Tiny pictures are shown enlarged, where JPEG's artefacts would pass for the model's."""
-    file, tiny = io.BytesIO(), max(picture.shape) <= 64
-    Image.fromarray(picture).save(file, "JPEG", quality=95 if tiny else 72, subsampling=0 if tiny else 2, optimize=True)
-    return address("image/jpeg", file.getvalue())
+def _compressed_map(numbers: NDArray[Any]) -> str:
+    """Return a map of region numbers, compressed with zlib, in base64.
 
-
-def _deflated(numbers: NDArray[Any]) -> str:
-    """Each row XOR the one above, which leaves little but outlines."""
+    Each row is first XORed with the one above. That leaves little but the outlines, which compress well.
+    """
     rows = numbers.astype(numbers.dtype.newbyteorder("<"))
     rows[1:] ^= numbers[:-1]
     return base64.b64encode(zlib.compress(rows.tobytes(), 3)).decode()
 
 
-class _Texts:
-    """Long strings, each kept once, and the room that each item's take."""
+class _StringTable:
+    """The viewer's long strings, such as encoded images. Each is stored once, and referred to by its number."""
 
     def __init__(self) -> None:
-        self.numbers: dict[str, int] = {}
-        self.users: dict[ItemKey, set[str]] = {}
+        self._numbers: dict[str, int] = {}
+        self._by_item: dict[ItemKey, set[str]] = {}
 
     def add(self, item: ItemKey, text: str) -> int:
-        self.users.setdefault(item, set()).add(text)
-        return self.numbers.setdefault(text, len(self.numbers))
+        """Record that an item uses a string, and return the string's number."""
+        self._by_item.setdefault(item, set()).add(text)
+        return self._numbers.setdefault(text, len(self._numbers))
 
-    def fitting(self, items: Sequence[ItemKey]) -> list[ItemKey]:
-        sizes = np.cumsum([sum(map(len, self.users.get(item, ()))) for item in items])
+    def items_that_fit(self, items: Sequence[ItemKey]) -> list[ItemKey]:
+        """Return the leading items whose strings fit in `MAX_BYTES`, and at least one."""
+        sizes = np.cumsum([sum(map(len, self._by_item.get(item, ()))) for item in items])
         return list(items[: max(1, int((sizes <= MAX_BYTES).sum()))])
 
-    def of(self, items: Sequence[ItemKey]) -> dict[int, str]:
-        return {self.numbers[text]: text for item in items for text in self.users.get(item, ())}
+    def used_by(self, items: Sequence[ItemKey]) -> dict[int, str]:
+        """Return the strings that these items use, by number."""
+        return {self._numbers[text]: text for item in items for text in self._by_item.get(item, ())}
 
 
-def _panel(panel: Panel, item: ItemKey, texts: _Texts) -> dict[str, Any]:
+def _panel_data(panel: Panel, item: ItemKey, texts: _StringTable) -> dict[str, Any]:
+    """Return a panel for the viewer. Its image or region map, and its caption, are numbers in `texts`."""
     if panel.regions is None:
-        parts = {"picture": _jpeg(panel.pixels)}
+        parts = {"picture": _jpeg_url(panel.pixels)}
     else:
         parts = {
-            "map": _deflated(panel.pixels),
+            "map": _compressed_map(panel.pixels),
             "colours": b"".join(bytes(region.colour) for region in panel.regions).hex(),
-            "marks": "".join(_LETTERS[region.mark] for region in panel.regions),
+            "marks": "".join(_MARK_LETTERS[region.mark] for region in panel.regions),
             "labels": "\n".join(region.label for region in panel.regions).rstrip(),
         }
     parts["caption"] = panel.caption
     return {"name": panel.name} | {key: texts.add(item, text) for key, text in parts.items()}
 
 
-def _view(view: View, item: ItemKey, texts: _Texts) -> dict[str, Any]:
-    panels = None if view.panels is None else [_panel(panel, item, texts) for panel in view.panels]
+def _view_data(view: View, item: ItemKey, texts: _StringTable) -> dict[str, Any]:
+    """Return a view for the viewer: its panels, which are None for a blanked image, and a line of text."""
+    panels = None if view.panels is None else [_panel_data(panel, item, texts) for panel in view.panels]
     return {"panels": panels, "text": "; ".join(filter(None, [view.summary, view.scores]))}
 
 
-def _orders(changes: Changes, items: Sequence[ItemKey]) -> dict[str, Any]:
-    """For each item that is shown: its change, and its ranks among all items."""
-    gains, losses = ({item: rank for rank, item in enumerate(o, start=1)} for o in (changes.by_gain, changes.by_loss))
-    texts = {item: f"{changes.of[item]:+.{changes.metric.digits}f}" for item in items if item in changes.of}
-    ranked = [[texts[item], gains[item], losses[item]] if item in texts else None for item in items]
+def _change_data(changes: Changes, items: Sequence[ItemKey]) -> dict[str, Any]:
+    """Return each shown item's change, with its rank by gain and by loss among all items, or None if it has none."""
+    gain_ranks = {item: rank for rank, item in enumerate(changes.by_gain, start=1)}
+    loss_ranks = {item: rank for rank, item in enumerate(changes.by_loss, start=1)}
+    texts = {item: f"{changes.by_item[item]:+.{changes.metric.digits}f}" for item in items if item in changes.by_item}
+    ranked = [[texts[item], gain_ranks[item], loss_ranks[item]] if item in texts else None for item in items]
     return {"metric": changes.metric.name, "changes": ranked}
 
 
-def _curve(series: Series, examples: Examples, items: Sequence[ItemKey]) -> dict[str, Any]:
-    along = {changes.row: changes for changes in changes_along(series)}
-    stops = [
-        {"value": str(series.x(row)), "row": examples.rows.index(row), "best": row.best}
-        | (_orders(along[row], items) if row in along else {})
-        for row in series.rows
-    ]
+def _curve_data(series: Series, examples: Examples, items: Sequence[ItemKey]) -> dict[str, Any]:
+    """Return a curve for the viewer. Each of its rows is a stop of the slider."""
+    changes_by_row = {changes.row: changes for changes in changes_along(series)}
+    stops = []
+    for row in series.rows:
+        stop = {"value": str(series.x(row)), "row": examples.rows.index(row), "best": row.best}
+        if row in changes_by_row:
+            stop |= _change_data(changes_by_row[row], items)
+        stops.append(stop)
     return {
         "name": series.name,
         "axis": series.axis,
         "stops": stops,
         "reference": examples.rows.index(series.reference),
-        "featured": series.rows.index(next(iter(along))) if along else None,
+        "featured": series.rows.index(next(iter(changes_by_row))) if changes_by_row else None,
     }
 
 
-def _row(row: Row) -> dict[str, Any]:
+def _row_data(row: Row) -> dict[str, Any]:
+    """Return a row for the viewer: its name, its judge, and a note on which of several seeds is shown."""
     seeds = len(row.results)
     seed = f"Seed {row.point.setting('sampler.seed')} is shown, the first of {seeds}." if seeds > 1 else ""
     return {"name": row.name(), "judge": row.judge or "the evaluator", "seed": seed}
 
 
-def _chosen(examples: Examples) -> tuple[list[ItemKey], int]:
-    """Photos give way to the bound on size by their number, and generated pictures by their side."""
+def _items_and_side(examples: Examples) -> tuple[list[ItemKey], int]:
+    """Return the items to draw, and the longer side at which generated images keep the page under `MAX_BYTES`.
+
+    Outputs on an input image keep their thumbnail's size, and the side is 0. `viewer` drops those that do not fit.
+    """
     rows = len(examples.rows)
     if examples.on_input:
         return examples.items[: max(1, MAX_VIEWS // rows)], 0
-    items = examples.items[: min(MAX_PICTURED, max(1, _MAX_PICTURES // rows))]
-    pictures = len(items) * len(grouped(examples.rows, lambda row: row.without("evaluator")))  # Equal ones are shared.
-    return items, min(PICTURE_SIDE, math.isqrt(int(MAX_BYTES / _BYTES_PER_PIXEL / pictures)))
+    items = examples.items[: min(_MAX_GENERATED_ITEMS, max(1, _MAX_GENERATED_VIEWS // rows))]
+    # Rows that differ only by evaluator have equal images, which are stored once.
+    images = len(items) * len(grouped(examples.rows, lambda row: row.labels_without("evaluator")))
+    return items, min(GENERATED_SIDE, math.isqrt(int(MAX_BYTES / _BYTES_PER_PIXEL / images)))
 
 
 def viewer(examples: Examples) -> dict[str, Any] | None:
+    """Return the data that `templates/viewer.js` shows, or None if there is nothing to show."""
     if not examples.items:
         return None
-    items, side = _chosen(examples)
-    texts = _Texts()
+    items, side = _items_and_side(examples)
+    texts = _StringTable()
     views: dict[ItemKey, dict[int, dict[str, Any]]] = {item: {} for item in items}
-    photos: dict[tuple[ItemKey, float], int] = {}
+    inputs: dict[tuple[ItemKey, float], int] = {}  # The number in `texts` of each input image, by item and haze.
     for number, row in enumerate(examples.rows):
         haze = row.point.setting("dataset.haze")
         for item, view in examples.views(row, items, side):
             if view.panels == []:
                 continue
-            if examples.on_input and (item, haze) not in photos:
-                photos[item, haze] = texts.add(item, _jpeg(examples.input_image(row, item)))
-            extra = {"photo": photos[item, haze]} if examples.on_input else {"reasoning": list(view.reasoning.items())}
-            views[item][number] = _view(view, item, texts) | extra
+            if examples.on_input and (item, haze) not in inputs:
+                inputs[item, haze] = texts.add(item, _jpeg_url(examples.input_image(row, item)))
+            extra = {"photo": inputs[item, haze]} if examples.on_input else {"reasoning": list(view.reasoning.items())}
+            views[item][number] = _view_data(view, item, texts) | extra
     items = [item for item in items if views[item]]
     if not items:
         return None
-    items = sorted(texts.fitting(items) if examples.on_input else items)
+    items = sorted(texts.items_that_fit(items) if examples.on_input else items)
     return {
         "noun": {"image": "photos", "prompt": "prompts"}.get(examples.rows[0].point.takes, "seeds"),
         "total": examples.total,
         "items": [{"title": examples.title(i), "category": examples.category(i), "views": views[i]} for i in items],
-        "rows": [_row(row) for row in examples.rows],
-        "curves": [_curve(series, examples, items) for series in examples.curves],
-        "texts": texts.of(items),
+        "rows": [_row_data(row) for row in examples.rows],
+        "curves": [_curve_data(series, examples, items) for series in examples.curves],
+        "texts": texts.used_by(items),
     }

@@ -9,25 +9,36 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.analysis.findings import findings, unfinished
+from noiseknob.analysis.findings import failure_lines, findings
 from noiseknob.errors import UserError, one_line
 from noiseknob.files import read_text
 from noiseknob.processes import Child, ChildDied
 from noiseknob.reports.tables import TextTable, csv_text, tables
 from noiseknob.reports.wandb import publish
-from noiseknob.sweeps.folder import Views
+from noiseknob.sweeps.folder import ReportFiles
 from noiseknob.sweeps.sweep import Sweep
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-# In a W&B sweep, or beside a run of the user's, these would make our runs part of theirs.
-_CALLERS_RUN = ("SERVICE", "SWEEP_ID", "SWEEP_PARAM_PATH", "RUN_ID", "NAME", "RESUME", "RUN_GROUP", "JOB_TYPE")
+# Inside a user's W&B sweep or run, these `WANDB_*` variables would attach noiseknob's runs to it.
+_RUN_VARIABLES = ("SERVICE", "SWEEP_ID", "SWEEP_PARAM_PATH", "RUN_ID", "NAME", "RESUME", "RUN_GROUP", "JOB_TYPE")
+_TEXT_COLUMNS = ("point", "judge", "served_by")
 
 
 @dataclass
 class Gathered:
-    failures: list[str]  # A line for each point that failed or is missing.
+    """The outcome of `gather`.
+
+    Attributes:
+        failures: A line for each point that failed or is missing.
+        findings: The results in words, as printed under the tables.
+        drawn: Whether the page was written.
+        logged: Whether the results were published to W&B.
+        logger_error: Why publishing failed, if it did.
+    """
+
+    failures: list[str]
     findings: list[str]
     drawn: bool = False
     logged: bool = False
@@ -44,20 +55,35 @@ def gather(
     for_paper: bool = False,
     columns: Sequence[str] | None = None,
 ) -> Gathered:
+    """Compare the sweeps' points, print the tables and findings, write the report, and publish it to W&B.
+
+    If no point has finished, only a missing `results.csv` is written.
+
+    Args:
+        sweeps: The sweeps to merge.
+        out: The folder to write to.
+        logger: W&B's `mode`, `project` and `entity`.
+        say: Receives each block of text to print.
+        baseline: The settings that identify a baseline row, as for `Comparison`.
+        page: Whether to write `report.html`.
+        for_paper: Whether to also write `table.tex`, `table.md` and PDF figures with the page.
+        columns: The columns of `table.tex` and `table.md`, by their names in `results.csv`.
+    """
     comparison = Comparison(sweeps, baseline)
     if len(comparison.unfinished) == len(comparison.rows):
         if not (out / "results.csv").exists():
-            Views(out, sweeps).write("results.csv", csv_text(comparison, comparison.rows))
-        return Gathered(unfinished(comparison), [])
+            ReportFiles(out, sweeps).write("results.csv", csv_text(comparison, comparison.rows))
+        return Gathered(failure_lines(comparison), [])
 
-    views, categories = Views(out, sweeps), comparison.by_category()
-    views.write("results.csv", csv_text(comparison, comparison.rows))
+    files, categories = ReportFiles(out, sweeps), comparison.by_category()
+    files.write("results.csv", csv_text(comparison, comparison.rows))
     if categories:
-        views.write("categories.csv", csv_text(comparison, categories))
-    shown, gathered = tables(comparison, categories), Gathered(unfinished(comparison), findings(comparison))
+        files.write("categories.csv", csv_text(comparison, categories))
+    text_tables = tables(comparison, categories)
+    gathered = Gathered(failure_lines(comparison), findings(comparison))
     if title := sweeps[0].experiment.get("title"):
         say(f"\n{title}")
-    for table in shown:
+    for table in text_tables:
         say(f"\n{table.caption}:\n{table.text()}")
     say("\n".join(["", *gathered.findings]))
 
@@ -65,32 +91,43 @@ def gather(
     publishing = _publishing(gathered, folders, dict(baseline or {}), logger, out)
     with contextlib.nullcontext() if logger["mode"] == "disabled" else publishing:
         if page:
-            _draw(comparison, shown, views, for_paper, columns)
+            _draw(comparison, text_tables, files, for_paper, columns)
             gathered.drawn = True
             say(f"\nResults: {out / 'results.csv'}\nReport:  {out / 'report.html'}")
     return gathered
 
 
 def salvage(sweep: Sweep) -> None:
-    """results.csv for the points that did finish, unless the sweep stopped before it was frozen."""
+    """Write `results.csv` for the finished points of a sweep that was stopped.
+
+    Do nothing if no point has finished, or if the sweep stopped before it wrote `sweep.json`.
+    """
     with contextlib.suppress(UserError):
         if Sweep.open(sweep.folder).id == sweep.id:
             comparison = Comparison([sweep])
             if len(comparison.unfinished) < len(comparison.rows):
-                Views(sweep.folder, [sweep]).write("results.csv", csv_text(comparison, comparison.rows))
+                ReportFiles(sweep.folder, [sweep]).write("results.csv", csv_text(comparison, comparison.rows))
 
 
 def _draw(
-    comparison: Comparison, shown: Sequence[TextTable], views: Views, for_paper: bool, columns: Sequence[str] | None
+    comparison: Comparison,
+    text_tables: Sequence[TextTable],
+    files: ReportFiles,
+    for_paper: bool,
+    columns: Sequence[str] | None,
 ) -> None:
-    from noiseknob.reports.page import draw  # The table need not wait for its libraries.
+    """Write the page. It is imported only now, so that the tables are printed before its libraries load."""
+    from noiseknob.reports.page import write_report
 
-    draw(comparison, shown, views, for_paper, columns)
+    write_report(comparison, text_tables, files, for_paper, columns)
 
 
 @contextlib.contextmanager
 def _publishing(gathered: Gathered, *arguments: Any) -> Iterator[None]:
-    """W&B gets a process of its own: it works while the page is drawn, and cannot take this one down."""
+    """Call `publish(*arguments)` in a child process while the block runs, and record the outcome in `gathered`.
+
+    W&B thus works while the page is drawn, and a crash in it cannot end this process.
+    """
     with Child("its process", _publish) as child:
         child.send(arguments)
         yield
@@ -103,7 +140,7 @@ def _publishing(gathered: Gathered, *arguments: Any) -> Iterator[None]:
 
 def _publish(arguments: tuple[Any, ...]) -> str | None:
     """Publish to W&B, and return what went wrong, if anything did."""
-    for name in _CALLERS_RUN:
+    for name in _RUN_VARIABLES:
         os.environ.pop(f"WANDB_{name}", None)
     try:
         publish(*arguments)
@@ -112,31 +149,33 @@ def _publish(arguments: tuple[Any, ...]) -> str | None:
     return None
 
 
-_TEXT_COLUMNS = ("point", "judge", "served_by")
-
-
 def frame_of(folder: Path) -> "DataFrame":
-    """If jobs have finished points since the file was written, it is what `noiseknob report` would write now."""
+    """Return a folder's `results.csv` as a DataFrame, without writing anything.
+
+    If jobs have finished points since the file was written, return what `noiseknob report` would write now.
+    """
     import pandas
 
     path = folder / "results.csv"
     if path.is_file() and not (folder / "sweep.json").exists():  # Several sweeps, merged.
-        text, named = read_text(path), []
+        text, text_keys = read_text(path), []
     else:
         sweep = Sweep.open(folder)
-        text = read_text(path) if _is_current(path) else _gathered(sweep)
-        named = [key for key in sweep.swept if any(isinstance(point.setting(key), str) for point in sweep.points)]
-    as_text = dict.fromkeys([*_TEXT_COLUMNS, *named], str)  # A name may look like a number, or like NA.
+        text = read_text(path) if _is_current(path) else _current_csv(sweep)
+        text_keys = [key for key in sweep.swept if any(isinstance(point.setting(key), str) for point in sweep.points)]
+    as_text = dict.fromkeys([*_TEXT_COLUMNS, *text_keys], str)  # A name may look like a number, or like NA.
     frame = pandas.read_csv(io.StringIO(text), dtype=as_text, keep_default_na=False, na_values=[""])
     frame.attrs["folder"] = str(folder)
     return frame
 
 
 def _is_current(path: Path) -> bool:
+    """Return whether `results.csv` exists, and no point has finished since it was written."""
     points = path.parent.glob("points/[!.]*/point.json")
     return path.is_file() and all(point.stat().st_mtime_ns <= path.stat().st_mtime_ns for point in points)
 
 
-def _gathered(sweep: Sweep) -> str:
+def _current_csv(sweep: Sweep) -> str:
+    """Return the text that the sweep's `results.csv` would have if it were written now."""
     comparison = Comparison([sweep])
     return csv_text(comparison, comparison.rows)

@@ -12,21 +12,24 @@ from typing import Any
 import jinja2
 
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.analysis.findings import findings, unfinished
+from noiseknob.analysis.findings import failure_lines, findings
 from noiseknob.reports.charts import Chart
-from noiseknob.reports.examples import Examples, address, viewer
+from noiseknob.reports.examples import Examples, data_url, viewer
 from noiseknob.reports.plots import plots
 from noiseknob.reports.tables import MARKS, TextTable, csv_text, latex, markdown
 from noiseknob.schedules.knobs import KNOBS, Schedule
-from noiseknob.sweeps.folder import Views
+from noiseknob.sweeps.folder import ReportFiles
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_RESTING = {key: str(value) for key, value in Schedule().settings().items() if key != "lam"}
-_TABLE_FORMS = {"tex": "LaTeX", "md": "Markdown", "csv": "CSV"}
+_SCHEDULE_DEFAULTS = {key: str(value) for key, value in Schedule().settings().items() if key != "lam"}
+_TABLE_FORMATS = {"tex": "LaTeX", "md": "Markdown", "csv": "CSV"}
 
 
 def _settings(comparison: Comparison) -> list[str]:
-    """The choices, and whatever is off its default, of those keys that the tables do not show."""
+    """Return `key=value` for the settings that the tables do not show.
+
+    Those are the choice in each group, the steps, the seed, and every key that is not at its default.
+    """
     points = [row.point for row in comparison.rows]
     settings = [
         f"{key}={'null' if (value := point.setting(key)) is None else value}"
@@ -38,132 +41,159 @@ def _settings(comparison: Comparison) -> list[str]:
 
 
 def _download(name: str, content: str) -> dict[str, str]:
-    form = _TABLE_FORMS[name.rpartition(".")[2]]
-    return {"form": form, "name": name, "address": address("text/plain;charset=utf-8", content.encode())}
+    """Return a download link for a table: the name of its format, its file name, and its content as a data URL."""
+    format_name = _TABLE_FORMATS[name.rpartition(".")[2]]
+    return {"form": format_name, "name": name, "address": data_url("text/plain;charset=utf-8", content.encode())}
 
 
 def _naming_keys(table: TextTable) -> list[str]:
-    """The first key column, and each later one that tells more rows apart."""
+    """Return the key columns that name a row: the first, and each later one that tells more rows apart."""
 
-    def distinct(keys: Sequence[str]) -> int:
+    def distinct_rows(keys: Sequence[str]) -> int:
         return len({tuple(row.get(key) for key in keys) for row in table.cells})
 
     first, *others = list(table.cells[0])[: table.key_columns]
     keys = [first]
     for key in others:
-        if distinct([*keys, key]) > distinct(keys):
+        if distinct_rows([*keys, key]) > distinct_rows(keys):
             keys.append(key)
     return keys
 
 
 def _row_name(row: Mapping[str, str], keys: Sequence[str]) -> str:
-    """One short cell in place of several, which stays in sight on a narrow screen."""
+    """Return one short cell that replaces the row's key columns on a narrow screen."""
     if len(keys) == 1:
         return row[keys[0]]
-    moved = [key for key in keys if row.get(key) != _RESTING.get(key)]
-    if row.get("lam") == "1.0" and any(knob in moved for knob in KNOBS if knob != "lam"):
-        moved.remove("lam")
-    return " ".join(f"{key.rpartition('.')[2]}={row.get(key)}" for key in moved)
+    shown = [key for key in keys if row.get(key) != _SCHEDULE_DEFAULTS.get(key)]
+    if row.get("lam") == "1.0" and any(knob in shown for knob in KNOBS if knob != "lam"):
+        shown.remove("lam")
+    return " ".join(f"{key.rpartition('.')[2]}={row.get(key)}" for key in shown)
 
 
-def _table(table: TextTable, number: int) -> dict[str, Any]:
+def _table_data(table: TextTable, number: int) -> dict[str, Any]:
+    """Return a table as `report.html` takes it. `number` goes into the names of its downloads."""
     naming = _naming_keys(table)
+    css_classes = {}
+    for position, heading in enumerate(table.cells[0]):
+        if heading in naming:
+            css_classes[heading] = "key named"
+        else:
+            css_classes[heading] = "key" if position < table.key_columns else ""
     return {
         "caption": table.caption,
         "name": naming[0] if len(naming) == 1 else "point",
-        "columns": {
-            heading: "key named" if heading in naming else "key" * (place < table.key_columns)
-            for place, heading in enumerate(table.cells[0])
-        },
+        "columns": css_classes,
         "rows": [(_row_name(row, naming), row, bool(row.get(MARKS))) for row in table.cells],
         "downloads": [_download(f"table{number}.tex", table.latex()), _download(f"table{number}.md", table.markdown())],
     }
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN."""
+def _json_safe(value: Any) -> Any:
+    """Return the value with dataclasses as dicts, and with None for NaN and infinity, which JSON does not have."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
+        return [_json_safe(part) for part in value]
     if hasattr(value, "__dataclass_fields__"):
-        return {key: _plain(part) for key, part in vars(value).items()}
+        return {key: _json_safe(part) for key, part in vars(value).items()}
     return value
 
 
 def _scripts() -> list[str]:
-    """The viewer's comes first, so that the page is of use while the browser still reads the plotting library."""
+    """Return the source of the page's scripts, in order.
+
+    The viewer comes first, so that it already works while the browser parses the plotting library.
+    """
     own = {name: (_TEMPLATES / f"{name}.js").read_text("utf-8") for name in ("panels", "viewer", "charts")}
     library = pkgutil.get_data("plotly", "package_data/plotly.min.js") or b""
     return [own["panels"] + own["viewer"], library.decode().replace("\r\n", "\n"), own["charts"]]
 
 
-def _hash(script: str) -> str:
+def _csp_hash(script: str) -> str:
+    """Return the script's hash as a Content-Security-Policy lists it."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
-def page(
+def _html(
     comparison: Comparison,
     tables: Sequence[TextTable],
     paper_tables: Mapping[str, str],
     charts: Sequence[Chart],
     files: Mapping[str, bytes],
-    photos: Examples,
-    pictures: Examples,
+    on_input: Examples,
+    generated: Examples,
 ) -> str:
-    """`paper_tables` and the charts' PDFs among `files`, both by file name, become downloads."""
+    """Return the HTML of the report.
+
+    Args:
+        comparison: The rows to report.
+        tables: The tables to show.
+        paper_tables: The text of each table to offer as a download, by file name.
+        charts: The charts to show.
+        files: The figures by file name. The charts' PDFs among them become downloads.
+        on_input: The outputs that are drawn on their input image.
+        generated: The outputs that are shown without one.
+    """
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     point, scripts = comparison.rows[0].point, _scripts()
     pdfs = {chart.name: files.get(f"figures/{chart.name}.pdf") for chart in charts}
-    whole = {**paper_tables, "results.csv": csv_text(comparison, comparison.rows)}
+    downloads = {**paper_tables, "results.csv": csv_text(comparison, comparison.rows)}
     return templates.get_template("report.html").render(
         title=comparison.sweeps[0].experiment.get("title", f"{point.choices['model']} on {point.choices['dataset']}"),
         commands=[shlex.join(sweep.command) for sweep in comparison.sweeps if sweep.command],
         settings=_settings(comparison),
         baseline=comparison.baselines_text(),
-        unfinished=unfinished(comparison),
+        unfinished=failure_lines(comparison),
         findings=findings(comparison),
-        tables=[_table(table, number) for number, table in enumerate(tables, start=1)],
-        downloads=[_download(name, text) for name, text in whole.items()],
-        charts=_plain(charts),
-        pdfs={name: address("application/pdf", content) for name, content in pdfs.items() if content},
-        photos=viewer(photos),
-        pictures=viewer(pictures),
+        tables=[_table_data(table, number) for number, table in enumerate(tables, start=1)],
+        downloads=[_download(name, text) for name, text in downloads.items()],
+        charts=_json_safe(charts),
+        pdfs={name: data_url("application/pdf", content) for name, content in pdfs.items() if content},
+        photos=viewer(on_input),
+        pictures=viewer(generated),
         scripts=scripts,
-        hashes=" ".join(map(_hash, scripts)),
+        hashes=" ".join(map(_csp_hash, scripts)),
     )
 
 
-def _files(charts: Sequence[Chart], photos: Examples, pictures: Examples, for_paper: bool) -> dict[str, bytes]:
-    from noiseknob.reports import figures  # matplotlib takes longer to import than the page to make.
-    from noiseknob.reports.figures import figure_of, rendered
+def _figure_files(
+    charts: Sequence[Chart], on_input: Examples, generated: Examples, for_paper: bool
+) -> dict[str, bytes]:
+    """Return `grid.png` if there are generated images, and with `for_paper` every figure as PDF, by file name."""
+    from noiseknob.reports import figures  # Importing matplotlib takes longer than making the page.
+    from noiseknob.reports.figures import figure_of, render
 
-    grid = figures.prompt_grid(pictures)
-    files = {"grid.png": rendered(grid, "png")} if grid else {}
+    grid = figures.prompt_grid(generated)
+    files = {"grid.png": render(grid, "png")} if grid else {}
     if for_paper:
         drawn = {chart.name: figure_of(chart) for chart in charts} | {
-            "noised_labels": figures.noised_labels(photos),
-            "masks_by_haze": figures.masks_by_haze(photos),
+            "noised_labels": figures.noised_labels(on_input),
+            "masks_by_haze": figures.masks_by_haze(on_input),
             "prompt_grid": grid,
         }
-        files |= {f"figures/{name}.pdf": rendered(figure, "pdf") for name, figure in drawn.items() if figure}
+        files |= {f"figures/{name}.pdf": render(figure, "pdf") for name, figure in drawn.items() if figure}
     return files
 
 
-def draw(
+def write_report(
     comparison: Comparison,
-    shown: Sequence[TextTable],
-    views: Views,
+    tables: Sequence[TextTable],
+    files: ReportFiles,
     for_paper: bool,
     columns: Sequence[str] | None = None,
 ) -> None:
-    """`columns` are those of the table for a paper."""
+    """Write `report.html`, and `grid.png` if there are generated images.
+
+    With `for_paper`, also write the figures as PDF, and `table.tex` and `table.md` with these `columns`.
+    """
     paper_tables = {"table.tex": latex(comparison, columns), "table.md": markdown(comparison, columns)}
-    for name, text in paper_tables.items() if for_paper else ():
-        views.write(name, text)
-    charts, photos, pictures = plots(comparison), Examples(comparison, True), Examples(comparison, False)
-    files = _files(charts, photos, pictures, for_paper) if for_paper or pictures.items else {}
-    for name, content in files.items():
-        views.write(name, content)
-    views.write("report.html", page(comparison, shown, paper_tables, charts, files, photos, pictures))
+    if for_paper:
+        for name, text in paper_tables.items():
+            files.write(name, text)
+    charts = plots(comparison)
+    on_input, generated = Examples(comparison, on_input=True), Examples(comparison, on_input=False)
+    figures = _figure_files(charts, on_input, generated, for_paper) if for_paper or generated.items else {}
+    for name, content in figures.items():
+        files.write(name, content)
+    files.write("report.html", _html(comparison, tables, paper_tables, charts, figures, on_input, generated))

@@ -8,8 +8,8 @@ import numpy as np
 
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row, describe, grouped
-from noiseknob.analysis.series import LAM, PASSES, Series, plot_of, series_of
-from noiseknob.analysis.verdicts import ranking, short_name
+from noiseknob.analysis.series import LAM, PASSES, Series, requested_plot, series_of
+from noiseknob.analysis.verdicts import rank_knobs, short_name
 from noiseknob.reports.charts import GREY, Chart, Line, Trace, colour
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES, TRAIN_STEPS, Table
@@ -17,10 +17,14 @@ from noiseknob.stats.bootstrap import NO_INTERVAL, Interval
 from noiseknob.stats.metrics import Metric
 
 _MAX_TICKS = 10
-_ITSELF = Interval(0, 0, 0, 0)
+_NO_DIFFERENCE = Interval(0, 0, 0, 0)  # Between a baseline and itself.
+_LEVEL_KEYS = ("name", "lam", "t_min", "t_max")  # The other schedule keys leave the plotted levels as they are.
+_TIMESTEPS = np.arange(0, TRAIN_STEPS, 3)
+_LOG_SNRS = np.linspace(-3, 3, 121)
 
 
 def _file_name(*words: str) -> str:
+    """Join the non-empty words with underscores, which also replace anything but letters and digits."""
     return re.sub(r"[^A-Za-z0-9]", "_", "_".join(filter(None, words)))
 
 
@@ -28,21 +32,22 @@ def _axis_title(axis: str) -> str:
     return {"lam": "λ", PASSES: "network passes for one item"}.get(axis, axis)
 
 
-def _number(value: float, metric: Metric) -> str:
+def _value_text(value: float, metric: Metric) -> str:
+    """Return a value after its metric's name, such as `pq 52.70`."""
     return f"{metric.name} {value:.{metric.digits}f}"
 
 
 def _styled(curves: Sequence[Series]) -> Iterator[tuple[Series, str, Line]]:
-    """Each curve's colour and line. With and without `lam`, a curve keeps its colour."""
+    """Yield each curve with its colour and line style.
+
+    If the curves are at two values of `lam`, a pair that differs only in `lam` shares a colour, and one is dashed.
+    """
     paired = len({series.fixed.get(LAM) for series in curves} - {None}) == 2
-    alike = grouped(curves, lambda series: (series.kind, series.fixed | {LAM: None}) if paired else id(series))
-    for number, same in enumerate(alike):
-        for series in same:
-            yield (
-                series,
-                colour(number),
-                "none" if not series.is_numeric else "solid" if series is same[0] else "dashed",
-            )
+    by_colour = grouped(curves, lambda series: (series.kind, series.fixed | {LAM: None}) if paired else id(series))
+    for number, same_colour in enumerate(by_colour):
+        for series in same_colour:
+            line: Line = "solid" if series is same_colour[0] else "dashed"
+            yield series, colour(number), line if series.is_numeric else "none"
 
 
 def _values(series: Series, metric: Metric) -> list[float]:
@@ -50,50 +55,67 @@ def _values(series: Series, metric: Metric) -> list[float]:
 
 
 def _with_intervals(trace: Trace, series: Series, metric: Metric) -> Trace:
+    """Add hover texts to the trace, and around each value the interval of its difference from the baseline."""
     y = trace.y
-    deltas = [_ITSELF if row.baseline is row else row.deltas.get(metric.name, NO_INTERVAL) for row in series.rows]
+    deltas = [
+        _NO_DIFFERENCE if row.baseline is row else row.deltas.get(metric.name, NO_INTERVAL) for row in series.rows
+    ]
     if any(delta.low < delta.high for delta in deltas):
         trace.low = [value + delta.low - delta.value for value, delta in zip(y, deltas, strict=True)]
         trace.high = [value + delta.high - delta.value for value, delta in zip(y, deltas, strict=True)]
-    trace.notes = [
-        f"{row.name()}\n{_number(value, metric)}"
-        + (f"\n{delta.text(metric.digits)} against the baseline" if row.deltas and row.baseline is not row else "")
-        for row, value, delta in zip(series.rows, y, deltas, strict=True)
-    ]
+    notes = []
+    for row, value, delta in zip(series.rows, y, deltas, strict=True):
+        note = f"{row.name()}\n{_value_text(value, metric)}"
+        if row.deltas and row.baseline is not row:
+            note += f"\n{delta.text(metric.digits)} against the baseline"
+        notes.append(note)
+    trace.notes = notes
     return trace
 
 
-def _curves(metric: Metric, curves: Sequence[Series], suffix: str) -> Chart:
-    """One metric against one key."""
-    numeric, traces = all(series.is_numeric for series in curves), []
+def _metric_chart(metric: Metric, curves: Sequence[Series], suffix: str) -> Chart:
+    """Return a chart of one metric along curves that share a key, with any published values.
+
+    `suffix` ends the chart's file name.
+    """
+    numeric = all(series.is_numeric for series in curves)
+    traces: list[Trace] = []
     published: list[Trace] = []
     judges = ", ".join(dict.fromkeys(row.judge for series in curves for row in series.rows if row.judge))
     for series, shade, line in _styled(curves):
         x = [series.x(row) if numeric else str(series.x(row)) for row in series.rows]
-        name = series.where(curves) or (series.axis if len(curves) > 1 else "measured")
+        name = series.fixed_text(curves) or (series.axis if len(curves) > 1 else "measured")
         traces.append(_with_intervals(Trace(name, x, _values(series, metric), shade, line), series, metric))
         if any(metric.name in row.point.published for row in series.rows):
             y = [row.point.published.get(metric.name, math.nan) for row in series.rows]
-            name = "published" + " (another judge)" * bool(judges)
+            name = "published (another judge)" if judges else "published"
             published.append(
                 Trace(name, x, y, shade, "dotted" if numeric else "none", "diamond", in_legend=not published)
             )
 
-    axis, shared = curves[0].axis, curves[0].where() if len(curves) == 1 else ""
-    caption = f"{metric.name} against {axis}{shared and f', at {shared}'}{judges and f', judged by {judges}'}."
-    caption += " Lower is better." * (not metric.higher_is_better)
+    axis = curves[0].axis
+    caption = f"{metric.name} against {axis}"
+    if len(curves) == 1 and (fixed := curves[0].fixed_text()):
+        caption += f", at {fixed}"
+    if judges:
+        caption += f", judged by {judges}"
+    caption += "."
+    if not metric.higher_is_better:
+        caption += " Lower is better."
     if any(trace.low for trace in traces):
         caption += f" {'Bands' if numeric else 'Bars'}: 95% intervals of the difference from the baseline."
     chart = Chart(_file_name("curve", metric.name, suffix), caption, _axis_title(axis), metric.name, traces + published)
-    if not numeric:
+    if numeric:
+        xs = sorted({x for trace in traces for x in trace.x})
+        if xs[0] > 0 and xs[-1] >= 10 * xs[0]:
+            chart.log_x, chart.x_ticks = True, _log_ticks(xs)
+    else:
         chart.kind = "categories"
-    elif (xs := sorted({x for trace in traces for x in trace.x}))[0] > 0 and xs[-1] >= 10 * xs[0]:
-        chart.log_x, chart.x_ticks = True, _log_ticks(xs)
     return chart
 
 
 def _log_ticks(values: Sequence[float]) -> list[float]:
-    """The values themselves, less those that would crowd."""
+    """Return the sorted values as ticks for a log axis, without those that lie too close to the next."""
     ticks, gap = [values[-1]], (values[-1] / values[0]) ** (1 / _MAX_TICKS)
     for value in reversed(values):
         if value * gap <= ticks[-1]:
@@ -101,61 +123,83 @@ def _log_ticks(values: Sequence[float]) -> list[float]:
     return ticks[::-1]
 
 
-def _joined(row: Row, metric: Metric, rows: Sequence[Row]) -> float:
-    """The metric of this row, or of the one that has its settings under another evaluator."""
-    twins = [row, *(other for other in rows if other.without("evaluator") == row.without("evaluator"))]
-    return next((twin.value(metric) for twin in twins if metric in twin.point.metrics), math.nan)
+def _value_under_any_evaluator(row: Row, metric: Metric, rows: Sequence[Row]) -> float:
+    """Return the metric of this row, or else of a row that differs from it only by evaluator, or else NaN."""
+    labels = row.labels_without("evaluator")
+    candidates = [row, *(other for other in rows if other.labels_without("evaluator") == labels)]
+    return next((other.value(metric) for other in candidates if metric in other.point.metrics), math.nan)
 
 
-def _thresholds(across: Metric, up: Metric, rows: Sequence[Row], floor: float) -> Iterator[Trace]:
-    """Each ends at its first point under the `floor` of `across`. Its long tail would squeeze the knobs' curves."""
-    holders = [row for row in rows if row.controls and {across.name, up.name} <= row.controls[0].metrics.keys()]
-    holders = [row for row in holders if row.point.passes == max(other.point.passes for other in holders)]
-    for row in holders:
+def _hover_texts(
+    names: Sequence[str], x: Sequence[float], y: Sequence[float], x_metric: Metric, y_metric: Metric
+) -> list[str]:
+    """Return each point's name with its values of both metrics, on three lines."""
+    return [
+        f"{name}\n{_value_text(y_value, y_metric)}\n{_value_text(x_value, x_metric)}"
+        for name, x_value, y_value in zip(names, x, y, strict=True)
+    ]
+
+
+def _threshold_traces(x_metric: Metric, y_metric: Metric, rows: Sequence[Row], floor: float) -> Iterator[Trace]:
+    """Yield a grey trace for each threshold of the baselines with the most passes, as it gets stricter.
+
+    A trace ends at its first point with an x under `floor`, since its long tail would squeeze the knobs' curves.
+    """
+    both = {x_metric.name, y_metric.name}
+    baselines = [row for row in rows if row.controls and both <= row.controls[0].metrics.keys()]
+    baselines = [row for row in baselines if row.point.passes == max(other.point.passes for other in baselines)]
+    for row in baselines:
         for number, controls in enumerate(grouped(row.controls, lambda control: control.key)):
-            beyond = [n for n, control in enumerate(controls) if control.metrics[across.name] < floor]
-            controls = controls[: beyond[0] + 1] if beyond else controls
-            x, y = ([row.value(m), *(control.metrics[m.name] for control in controls)] for m in (across, up))
+            under_floor = [n for n, control in enumerate(controls) if control.metrics[x_metric.name] < floor]
+            if under_floor:
+                controls = controls[: under_floor[0] + 1]
+            x, y = ([row.value(m), *(control.metrics[m.name] for control in controls)] for m in (x_metric, y_metric))
             names = [row.name(), *(f"{row.name()} {control.key}={control.value}" for control in controls)]
-            notes = [f"{n}\n{_number(b, up)}\n{_number(a, across)}" for n, a, b in zip(names, x, y, strict=True)]
-            trace = Trace(f"baseline, stricter {controls[0].key}", x, y, GREY, notes=notes, in_legend=row is holders[0])
+            trace = Trace(f"baseline, stricter {controls[0].key}", x, y, GREY, in_legend=row is baselines[0])
+            trace.notes = _hover_texts(names, x, y, x_metric, y_metric)
             trace.line, trace.marker = ("dotted", "diamond") if number % 2 else ("dashed", "square")
             yield trace
 
 
-def _trade_off(across: Metric, up: Metric, curves: Sequence[Series], rows: Sequence[Row]) -> Chart:
-    """One metric against another, along each curve."""
-    curves, traces = [series for series in curves if up in series.rows[0].point.metrics], []
+def _trade_off_chart(x_metric: Metric, y_metric: Metric, curves: Sequence[Series], rows: Sequence[Row]) -> Chart:
+    """Return a chart of one metric against another along each curve, with published values and thresholds."""
+    curves = [series for series in curves if y_metric in series.rows[0].point.metrics]
+    traces = []
     for series, shade, line in _styled(curves):
-        x, y = ([_joined(row, metric, rows) for row in series.rows] for metric in (across, up))
-        trace = Trace(", ".join(filter(None, [series.axis, series.where(curves)])), x, y, shade, line)
+        x = [_value_under_any_evaluator(row, x_metric, rows) for row in series.rows]
+        y = [_value_under_any_evaluator(row, y_metric, rows) for row in series.rows]
+        trace = Trace(", ".join(filter(None, [series.axis, series.fixed_text(curves)])), x, y, shade, line)
         trace.labels = [str(series.x(row)) for row in series.rows]
-        names = [row.name("evaluator") for row in series.rows]
-        trace.notes = [f"{n}\n{_number(b, up)}\n{_number(a, across)}" for n, a, b in zip(names, x, y, strict=True)]
+        trace.notes = _hover_texts([row.name("evaluator") for row in series.rows], x, y, x_metric, y_metric)
         traces.append(trace)
-    if published := [row.point.published for row in rows if {across.name, up.name} <= row.point.published.keys()]:
-        x, y = ([values[metric.name] for values in published] for metric in (across, up))
+    both = {x_metric.name, y_metric.name}
+    if published := [row.point.published for row in rows if both <= row.point.published.keys()]:
+        x, y = ([values[metric.name] for values in published] for metric in (x_metric, y_metric))
         traces.append(Trace("published", x, y, "#000000", "none", "diamond"))
-    reached = [x for trace in traces for x in trace.x if math.isfinite(x)] or [0]
-    thresholds = list(_thresholds(across, up, rows, floor=min(reached) - (max(reached) - min(reached))))
-    caption = f"{up.name} against {across.name}. The numbers are the values along each curve."
-    caption += " To beat stricter thresholds, a knob must lie beyond the grey curves." * bool(thresholds)
-    name = _file_name(up.name, across.name)
-    return Chart(name, caption, across.name, up.name, traces + thresholds, wide=len(curves) > 2)
+    xs = [x for trace in traces for x in trace.x if math.isfinite(x)] or [0]
+    thresholds = list(_threshold_traces(x_metric, y_metric, rows, floor=min(xs) - (max(xs) - min(xs))))
+    caption = f"{y_metric.name} against {x_metric.name}. The numbers are the values along each curve."
+    if thresholds:
+        caption += " To beat stricter thresholds, a knob must lie beyond the grey curves."
+    name = _file_name(y_metric.name, x_metric.name)
+    return Chart(name, caption, x_metric.name, y_metric.name, traces + thresholds, wide=len(curves) > 2)
 
 
-def _rankings(comparison: Comparison) -> Iterator[Chart]:
-    contests = [(family, rivals) for family in comparison.families if (rivals := ranking(family))]
+def _ranking_charts(comparison: Comparison) -> Iterator[Chart]:
+    """Yield a bar chart of each knob's best gain, for each family that compares several knobs."""
+    contests = [(family, rivals) for family in comparison.families if (rivals := rank_knobs(family))]
     for number, (family, rivals) in enumerate(contests):
-        metric, where = family[0].point.metrics[0], describe(comparison.shared_by(family))
+        metric, where = family[0].point.metrics[0], describe(comparison.distinguishing_labels(family))
         traces = []
         for rival in rivals:
-            shade = GREY if rival.row is None else colour(1) if rival.knob == "lam" else colour(0)
+            knob_colour = colour(1) if rival.knob == "lam" else colour(0)
+            shade = GREY if rival.row is None else knob_colour
             trace = Trace(rival.knob, [rival.setting], [rival.gain.value], shade, in_legend=False)
             trace.low, trace.high = [rival.gain.low], [rival.gain.high]
             trace.notes = [f"{rival.setting}\n{rival.gain.text(metric.digits)}"]
             traces.append(trace)
-        caption = f"Each knob's best{where and f', for {where}'}, with 95% intervals. Orange: lam. Grey: a threshold."
+        scope = f", for {where}" if where else ""
+        caption = f"Each knob's best{scope}, with 95% intervals. Orange: lam. Grey: a threshold."
         name = _file_name("ranking", str(number + 1) if number else "")
         yield Chart(name, caption, "", f"change in {metric.name}", traces, "ranking", wide=True)
 
@@ -174,83 +218,87 @@ def _bar_charts(series: Series, suffix: str) -> Iterator[Chart]:
             trace = Trace(short_name(row, rows), [bar.name for bar in chart.bars], values, colour(number))
             trace.notes = [f"{trace.name}\n{part:,.10g} of {whole:,.10g}" for part, whole in sums[row]]
             traces.append(trace)
-        where = f", at {series.where()}" if series.where() else ""
+        where = f", at {series.fixed_text()}" if series.fixed_text() else ""
         caption = f"{chart.title}{where}: {chart.explanation}." if chart.explanation else f"{chart.title}{where}."
         yield Chart(_file_name(chart.name, suffix), caption, "", chart.y_title, traces, "bars")
 
 
-def _metric_curves(metrics: Sequence[Metric], curves: Sequence[Series]) -> Iterator[Chart]:
-    """Every metric against the main key, and each evaluator's first against the other keys."""
-    firsts = [metrics[:1], *(series.rows[0].point.metrics[:1] for series in curves)]
+def _metric_charts(metrics: Sequence[Metric], curves: Sequence[Series]) -> Iterator[Chart]:
+    """Yield a chart of every metric against the main key, and of each evaluator's first against the other keys."""
+    first_metrics = [metrics[:1], *(series.rows[0].point.metrics[:1] for series in curves)]
     derived = {name for series in curves for name in series.rows[0].point.task.derived_metrics}
     for number, along in enumerate(grouped(curves, lambda series: series.key)):
-        wanted = [m for m in metrics if [m] in firsts or (number == 0 and m.name not in derived)]
+        wanted = [m for m in metrics if [m] in first_metrics or (number == 0 and m.name not in derived)]
         for metric in wanted:
-            having = [series for series in along if any(math.isfinite(row.value(metric)) for row in series.rows)]
-            if any(len(series.rows) > 1 for series in having):
-                yield _curves(metric, having, along[0].axis if number else "")
+            with_values = [series for series in along if any(math.isfinite(row.value(metric)) for row in series.rows)]
+            if any(len(series.rows) > 1 for series in with_values):
+                yield _metric_chart(metric, with_values, along[0].axis if number else "")
 
 
 def plots(comparison: Comparison) -> list[Chart]:
-    """The one that answers the sweep's question comes first."""
+    """Return all charts of a comparison. The one that answers the sweep's question comes first."""
     rows, curves = [row for row in comparison.pooled if row.finished], series_of(comparison)
     main = [series for series in curves if series.key == curves[0].key]
-    asked, named = plot_of(comparison.sweeps[0]), {metric.name: metric for metric in comparison.metrics}
-    metrics = sorted(comparison.metrics, key=lambda metric: metric.name != asked.get("y"))
+    requested = requested_plot(comparison.sweeps[0])
+    by_name = {metric.name: metric for metric in comparison.metrics}
+    metrics = sorted(comparison.metrics, key=lambda metric: metric.name != requested.get("y"))
 
-    charts = [_trade_off(named[asked["x"]], metrics[0], curves, rows)] if asked.get("x") in named else []
-    charts += [*_rankings(comparison), *_metric_curves(metrics, curves)]
-    if asked and charts:
+    charts = []
+    if requested.get("x") in by_name:
+        charts.append(_trade_off_chart(by_name[requested["x"]], metrics[0], curves, rows))
+    charts += [*_ranking_charts(comparison), *_metric_charts(metrics, curves)]
+    if requested and charts:
         charts[0].wide = charts[0].leading = True
-    if {"precision", "recall"} <= named.keys() and any(math.isfinite(row.value(named["recall"])) for row in rows):
+    if {"precision", "recall"} <= by_name.keys() and any(math.isfinite(row.value(by_name["recall"])) for row in rows):
         knobs = [series for series in curves if series in main or series.key.startswith("schedule")]
-        charts.append(_trade_off(named["recall"], named["precision"], knobs, rows))
+        charts.append(_trade_off_chart(by_name["recall"], by_name["precision"], knobs, rows))
     charts += _bar_charts(main[0], "")
     if main[-1].reference is not main[0].reference and len(main[-1].rows) > 1:
         charts += _bar_charts(main[-1], "last")
-    return [same[0] for same in grouped([*charts, *schedule_charts(rows)], lambda chart: chart.name)]
-
-
-_KEYS = ("name", "lam", "t_min", "t_max")  # The others leave the levels as they are.
-_TIMESTEPS = np.arange(0, TRAIN_STEPS, 3)
-_LOG_SNRS = np.linspace(-3, 3, 121)
+    charts += _schedule_charts(rows)
+    return [same_name[0] for same_name in grouped(charts, lambda chart: chart.name)]
 
 
 def _log_snr(alpha_bar: Table) -> Table:
+    """Return the base-10 logarithm of the signal-to-noise ratio."""
     with np.errstate(divide="ignore"):  # A high power leaves no signal at all.
         return np.log10(alpha_bar / (1 - alpha_bar))
 
 
 def _extremes(schedules: Sequence[Schedule]) -> list[Schedule]:
-    """The lowest power and the highest, each over its widest range."""
+    """Return the schedules with the lowest and the highest `lam` other than 1, each with its widest range."""
     powered = sorted((s for s in schedules if s.lam != 1), key=lambda schedule: schedule.t_min - schedule.t_max)
     return list(dict.fromkeys(pick(powered, key=lambda schedule: schedule.lam) for pick in (min, max) if powered))
 
 
 def _power_name(schedule: Schedule) -> str:
+    """Return `lam` as text, with its range of timesteps if that leaves any out."""
     everywhere = schedule.t_min == 0 and schedule.t_max >= TRAIN_STEPS - 1
     return f"lam={schedule.lam}" + ("" if everywhere else f" on {schedule.t_min} to {schedule.t_max}")
 
 
-def _tables(used: Sequence[Schedule]) -> Iterator[Chart]:
+def _builtin_table_charts(used: Sequence[Schedule]) -> Iterator[Chart]:
+    """Yield charts of `alpha_bar` and the SNR by timestep, for every built-in table and the extreme `lam`s used."""
     names = list(dict.fromkeys(schedule.name for schedule in used))
     levels: list[Trace] = []
     ratios: list[Trace] = []
     for number, schedule in enumerate([*map(Schedule, dict.fromkeys([*names, *TABLES])), *_extremes(used)]):
-        a, plain = schedule.x0_levels(schedule.table()[_TIMESTEPS], _TIMESTEPS), schedule.lam == 1
-        name = schedule.name if plain else f"{schedule.name}, {_power_name(schedule)}"
+        a = schedule.x0_levels(schedule.table()[_TIMESTEPS], _TIMESTEPS)
+        line: Line
+        if schedule.lam == 1:
+            name, line = schedule.name, "solid" if schedule.name in names else "dotted"
+        else:
+            name, line = f"{schedule.name}, {_power_name(schedule)}", "dashed"
         for traces, y in ((levels, a), (ratios, _log_snr(a))):
-            trace = Trace(name, _TIMESTEPS.tolist(), y.round(4).tolist(), colour(number), marker="none")
-            trace.line = "dashed" if not plain else "solid" if schedule.name in names else "dotted"
-            traces.append(trace)
+            traces.append(Trace(name, _TIMESTEPS.tolist(), y.round(4).tolist(), colour(number), line, "none"))
     caption = "The schedules as alpha_bar. Dotted ones were not used here. The power hardly moves the end points."
     yield Chart("alpha_bar", caption, "timestep", "alpha_bar", levels)
     caption = "The same schedules as signal-to-noise ratio, where the noisy end does move."
     yield Chart("snr", caption, "timestep", "log10 SNR", ratios, y_range=(-5, 4.2))
 
 
-def _any_levels(used: Sequence[Schedule]) -> Chart:
-    """What the power does to a level holds whatever the levels are."""
+def _snr_shift_chart(used: Sequence[Schedule]) -> Chart:
+    """Return a chart of the SNR with `lam` against the SNR without it, which holds for any table of levels."""
     a, x = 1 / (1 + 10**-_LOG_SNRS), _LOG_SNRS.round(2).tolist()
     traces = [Trace("lam=1.0", x, x, GREY, marker="none")]
     for number, schedule in enumerate(_extremes(used)):
@@ -260,9 +308,10 @@ def _any_levels(used: Sequence[Schedule]) -> Chart:
     return Chart("snr_shift", caption, "log10 SNR without the knob", "log10 SNR with it", traces)
 
 
-def schedule_charts(rows: Sequence[Row]) -> Iterator[Chart]:
-    used = [Schedule(**{key: row.point.setting(f"schedule.{key}") for key in _KEYS}) for row in rows]
-    if known := [schedule for schedule in used if schedule.name in TABLES]:
-        yield from _tables(known)
-    if own := [schedule for schedule in used if schedule.name not in TABLES and schedule.lam != 1]:
-        yield _any_levels(own)
+def _schedule_charts(rows: Sequence[Row]) -> Iterator[Chart]:
+    """Yield charts of the rows' noise levels. A model's or a user's table is never loaded, and gets a general chart."""
+    used = [Schedule(**{key: row.point.setting(f"schedule.{key}") for key in _LEVEL_KEYS}) for row in rows]
+    if builtin := [schedule for schedule in used if schedule.name in TABLES]:
+        yield from _builtin_table_charts(builtin)
+    if custom := [schedule for schedule in used if schedule.name not in TABLES and schedule.lam != 1]:
+        yield _snr_shift_chart(custom)

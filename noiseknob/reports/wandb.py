@@ -17,7 +17,7 @@ from noiseknob.analysis.rows import Row, describe
 from noiseknob.analysis.series import Series, is_number, series_of
 from noiseknob.files import digest
 from noiseknob.reports.examples import Examples
-from noiseknob.reports.tables import record
+from noiseknob.reports.tables import row_numbers
 from noiseknob.schedules.knobs import KNOBS
 from noiseknob.sweeps.results import Result
 from noiseknob.sweeps.sweep import Sweep
@@ -26,12 +26,16 @@ _EXAMPLES = 4
 _RUNS_AT_ONCE = 8  # Starting and finishing a run is mostly waiting.
 
 
-def _numbers(comparison: Comparison, row: Row) -> dict[str, Any]:
-    return {key: value for key, value in record(comparison, row).items() if value is not None}
+def _logged_numbers(comparison: Comparison, row: Row) -> dict[str, Any]:
+    """Return the row's numbers by their names in `results.csv`, without the missing ones."""
+    return {key: value for key, value in row_numbers(comparison, row).items() if value is not None}
 
 
-def _examples(comparison: Comparison) -> dict[Result, list[Callable[[], Any]]]:
-    """For each point, also of each seed. Regions become W&B's masks, which have 8 bits."""
+def _example_images(comparison: Comparison) -> dict[Result, list[Callable[[], Any]]]:
+    """Return functions that make W&B images of the most changed items, for each point and each of its seeds.
+
+    Regions become W&B masks. Those have 8 bits, so region numbers are clipped at 255.
+    """
     import wandb
 
     found: dict[Result, list[Callable[[], Any]]] = defaultdict(list)
@@ -53,25 +57,29 @@ def _examples(comparison: Comparison) -> dict[Result, list[Callable[[], Any]]]:
 
 
 def axis_name(key: str) -> str:
-    """W&B takes a dot in an axis for a path into a dict, and would plot every point at 0."""
+    """Return a key's name as a W&B axis, which must have no dots.
+
+    W&B reads a dot as a path into a dict, and would then plot every point at 0.
+    """
     return key.removeprefix("schedule.").replace(".", "_")
 
 
 def _positions(row: Row, curves: Sequence[Series]) -> dict[str, Any]:
-    """Where the row lies on each axis. W&B plots against numbers alone."""
+    """Return the row's value of each knob and on each numeric axis. W&B plots only against numbers."""
     knobs = {knob: row.point.setting(f"schedule.{knob}") for knob in KNOBS}
     return knobs | {axis_name(series.key): series.x(row) for series in curves if is_number(series.x(row))}
 
 
 def _curve_key(name: str, series: Series) -> str:
-    """`pq/lam, dataset.haze=0.1` is PQ on the curve of that name."""
+    """Return the W&B key for a number on a curve, such as `pq/lam, dataset.haze=0.1`."""
     return f"{name}/{re.sub(r'[^A-Za-z0-9_.,= -]', '_', series.name)}"
 
 
-def _steps(comparison: Comparison, curves: Sequence[Series]) -> list[dict[str, Any]]:
-    """One for each point of each curve."""
+def _summary_steps(comparison: Comparison, curves: Sequence[Series]) -> list[dict[str, Any]]:
+    """Return what the summary run logs: one step for each row of each numeric curve."""
     return [
-        _positions(row, [series]) | {_curve_key(key, series): value for key, value in _numbers(comparison, row).items()}
+        _positions(row, [series])
+        | {_curve_key(key, series): value for key, value in _logged_numbers(comparison, row).items()}
         for series in curves
         for row in series.rows
         if is_number(series.x(row))
@@ -79,27 +87,31 @@ def _steps(comparison: Comparison, curves: Sequence[Series]) -> list[dict[str, A
 
 
 def publish(folders: Sequence[Path], baseline: Mapping[str, Any], logger: Mapping[str, Any], out: Path) -> None:
-    """Run ids follow from the sweep's id, so publishing again updates the same runs."""
+    """Log the sweeps in these folders to W&B, and keep W&B's files under `out`.
+
+    Run ids are derived from the sweeps' ids, so publishing again updates the same runs.
+    """
     # Staged files stay with the runs, so that they can be synced from another machine.
     os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_DATA_DIR=str(out / "wandb"))
     import wandb
 
     comparison = Comparison([Sweep.open(folder) for folder in folders], baseline)
-    group, examples = "+".join(sweep.id for sweep in comparison.sweeps)[:128], _examples(comparison)
+    group, examples = "+".join(sweep.id for sweep in comparison.sweeps)[:128], _example_images(comparison)
     curves = series_of(comparison)
     names = [name for metric in comparison.metrics for name in (metric.name, f"delta_{metric.name}")]
     axes = {_curve_key(name, series): axis_name(series.key) for series in curves for name in names}
-    private = {"x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False, "disable_git": True}
+    no_telemetry = {"x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False, "disable_git": True}
     (out / "wandb").mkdir(parents=True, exist_ok=True)
-    wandb.setup(wandb.Settings(mode=logger["mode"], console="off", save_code=False, **private))  # type: ignore[arg-type]
+    wandb.setup(wandb.Settings(mode=logger["mode"], console="off", save_code=False, **no_telemetry))  # type: ignore[arg-type]
 
-    def send(
+    def log_run(
         kind: str, key: str, name: str, config: Any, steps: list[dict[str, Any]], media: Sequence[Any] = ()
     ) -> None:
+        """Log one run. An earlier offline copy is replaced, and an unchanged online run is left as it is."""
         run_id, content = digest([group, key])[:16], digest(steps)
-        earlier = list((out / "wandb").glob(f"offline-run-*-{run_id}"))
-        for folder in earlier if logger["mode"] == "offline" else ():
-            shutil.rmtree(folder)
+        if logger["mode"] == "offline":
+            for folder in list((out / "wandb").glob(f"offline-run-*-{run_id}")):
+                shutil.rmtree(folder)
         online = {"resume": "allow"} if logger["mode"] == "online" else {}
         options: Any = {"id": run_id, "name": name, "group": group, "job_type": kind, "config": config, **online}
         with wandb.init(
@@ -107,33 +119,34 @@ def publish(folders: Sequence[Path], baseline: Mapping[str, Any], logger: Mappin
         ) as run:
             if online and run.summary.get("content") == content:
                 return
-            for key, axis in axes.items() if kind == "summary" else ():
-                run.define_metric(key, step_metric=axis)
+            if kind == "summary":
+                for curve_key, axis in axes.items():
+                    run.define_metric(curve_key, step_metric=axis)
             for step in steps:
                 run.log(step | ({"examples": [make() for make in media]} if media else {}))
             run.summary["content"] = content
 
-    def send_point(row: Row) -> None:
+    def log_point(row: Row) -> None:
         config = row.point.config | {"choices": row.point.choices, "judge": row.point.judge}
-        send(
+        log_run(
             "point",
             row.point.name,
             describe(row.labels),
             config,
-            [_positions(row, curves) | _numbers(comparison, row)],
+            [_positions(row, curves) | _logged_numbers(comparison, row)],
             examples[row.results[0]],
         )
 
     judges = sorted({row.point.judge for row in comparison.rows if row.point.judge})
     with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
         summary = pool.submit(
-            send,
+            log_run,
             "summary",
             "summary",
             "summary",
             {"swept": comparison.keys, "judge": judges},
-            _steps(comparison, curves),
+            _summary_steps(comparison, curves),
         )
-        list(pool.map(send_point, [row for row in comparison.rows if row.finished]))
+        list(pool.map(log_point, [row for row in comparison.rows if row.finished]))
         summary.result()
     wandb.teardown()

@@ -1,4 +1,4 @@
-"""A sweep's folder holds one sweep. What it held before moves to `replaced/`, whole."""
+"""Locks and manages a sweep's folder. It holds one sweep, and an earlier one is moved whole to `replaced/`."""
 
 import contextlib
 import os
@@ -16,15 +16,16 @@ from noiseknob.store.cache import versioned_folder
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep, new_id
 
-# All that a sweep and its reports write there, but for the launcher's logs and `replaced/`.
+# Everything that a sweep and its reports write into the folder, except the launcher's logs and `replaced/`.
 _CONTENTS = (
     *("points", "gallery.zip", "search", "tune.json", "export", "merged", "wandb"),
     *("results.csv", "categories.csv", "report.html", "grid.png", "table.md", "table.tex", "figures"),
 )
-_ABANDONED_SECONDS = 7 * 24 * 3600  # Until then a half-written point may be a running job's.
+_ABANDONED_SECONDS = 7 * 24 * 3600  # A newer half-written point may belong to a running job.
 
 
-def _make(key: str, folder: Path) -> None:
+def _make_writable_folder(key: str, folder: Path) -> None:
+    """Create the folder that the config key names. Raise UserError if that fails, or if it is not writable."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -35,16 +36,20 @@ def _make(key: str, folder: Path) -> None:
 
 @contextlib.contextmanager
 def claim(sweep: Sweep) -> Iterator[None]:
-    """Makes the store and the sweep's folder, and keeps other commands from running a sweep into that."""
+    """Create the store and the sweep's folder, and lock the folder against other commands.
+
+    Raises:
+        UserError: If the folder is in use, cannot be written, or holds results that no sweep wrote.
+    """
     folder = sweep.folder
-    _make("paths.cache", sweep.store)
+    _make_writable_folder("paths.cache", sweep.store)
     if not (marker := versioned_folder(sweep.store) / MARKER).exists():
         write(marker, "")
     if (folder / "sweep.json").exists():
-        Sweep.open(folder)
+        Sweep.open(folder)  # Raises UserError if the file is not a sweep.
     elif not (folder / MARKER).exists() and (taken := [name for name in _CONTENTS if (folder / name).exists()]):
         raise UserError(f"paths.out={folder} holds {taken[0]}, which no sweep wrote; move it, or choose another folder")
-    _make("paths.out", folder)
+    _make_writable_folder("paths.out", folder)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(FileLock(folder / f"{MARKER}.lock", timeout=0))
@@ -58,36 +63,48 @@ def claim(sweep: Sweep) -> Iterator[None]:
 def move_to_replaced(folder: Path, names: Sequence[str], copied: Sequence[str] = (), id_: str = "") -> None:
     """Move files or folders of a sweep's folder into a new folder under `replaced/`, named `id_` if that is free.
 
-    The files in `copied` are copied there first, so that a move that is cut off leaves two sweeps that open.
+    The files in `copied` are copied there first, so that both folders still open if the move is interrupted.
     """
-    kept = folder / "replaced" / id_
-    if not id_.replace("-", "").isalnum() or any((kept / name).exists() for name in names):
-        kept = folder / "replaced" / new_id()
+    destination = folder / "replaced" / id_
+    if not id_.replace("-", "").isalnum() or any((destination / name).exists() for name in names):
+        destination = folder / "replaced" / new_id()
     for name in copied:
         if (folder / name).exists():
-            write(kept / name, (folder / name).read_bytes())
+            write(destination / name, (folder / name).read_bytes())
     for name in names:
-        (kept / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).rename(kept / name)
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(destination / name)
 
 
-def set_aside(folder: Path) -> None:
+def move_sweep_to_replaced(folder: Path) -> None:
     """Move the sweep that a folder holds to `replaced/`, where `noiseknob report` still opens it."""
     names = [name for name in _CONTENTS if (folder / name).exists()]
-    frozen = folder / "sweep.json"
-    if names or frozen.exists():
-        move_to_replaced(folder, names, [frozen.name, MARKER], Sweep.open(folder).id if frozen.exists() else "")
-        frozen.unlink(missing_ok=True)
+    sweep_file = folder / "sweep.json"
+    if names or sweep_file.exists():
+        sweep_id = Sweep.open(folder).id if sweep_file.exists() else ""
+        move_to_replaced(folder, names, [sweep_file.name, MARKER], sweep_id)
+        sweep_file.unlink(missing_ok=True)
         write(folder / MARKER, "{}")
 
 
 def is_made_from(recorded: Mapping[str, Any] | None, current: Mapping[str, Any]) -> bool:
-    """Return whether a point's record agrees with today's. Release 0.2.0 recorded fewer hashes, and 0.1.0 none."""
+    """Return whether every hash that a point recorded equals the current one.
+
+    Release 0.2.0 recorded fewer hashes. Release 0.1.0 recorded none, so its points never match.
+    """
     return recorded is not None and all(current.get(name) == value for name, value in recorded.items())
 
 
 def freeze(sweep: Sweep, made_from: Callable[[PointSpec], Any]) -> None:
-    """Writes `sweep.json`. The same sweep of the same files goes on in the folder; any other is set aside."""
+    """Write `sweep.json`, after moving any different sweep in the folder to `replaced/`.
+
+    A sweep with the same points, made from the same files, is resumed under its earlier id. Old error files and
+    abandoned half-written points are deleted.
+
+    Args:
+        sweep: The checked sweep, whose folder the caller has claimed.
+        made_from: Returns the current hashes of what a point is made from.
+    """
     if (sweep.folder / "sweep.json").exists():
         earlier = Sweep.open(sweep.folder)
         same_points = [point.name for point in earlier.points] == [point.name for point in sweep.points]
@@ -95,7 +112,7 @@ def freeze(sweep: Sweep, made_from: Callable[[PointSpec], Any]) -> None:
         if same_points and all(is_made_from(result.made_from, made_from(result.point)) for result in finished):
             sweep.id = earlier.id
         else:
-            set_aside(sweep.folder)
+            move_sweep_to_replaced(sweep.folder)
     for point in sweep.points:
         (sweep.point_folder(point) / "error.txt").unlink(missing_ok=True)
     for partial in sweep.folder.glob("points/.*.partial"):
@@ -104,38 +121,45 @@ def freeze(sweep: Sweep, made_from: Callable[[PointSpec], Any]) -> None:
     sweep.save()
 
 
-class Views:
-    """The folder's marker lists the views that noiseknob wrote, with their hashes, and the results that they show."""
+class ReportFiles:
+    """Writes tables, figures and the page into a folder, without overwriting a user's file.
+
+    The folder's marker lists the files that noiseknob wrote, with their hashes, and the results that they show. Files
+    that show other results than those of `sweeps` are moved to `replaced/` on construction. Unedited ones are deleted
+    instead if the results have only grown.
+    """
 
     def __init__(self, folder: Path, sweeps: Sequence[Sweep]) -> None:
         self.folder, self._replaced_id = folder, new_id()
         finished = [result for sweep in sweeps for result in results_of(sweep) if result.finished]
         self._shown = sorted(f"{result.sweep.id}/{result.point.name}" for result in finished)
         marker = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
-        inside = {name: content for name, content in marker.get("views", {}).items() if self._is_inside(name)}
+        inside = {name: content for name, content in marker.get("views", {}).items() if self._is_inside_folder(name)}
         self._written: dict[str, str] = inside
         if (earlier := marker.get("shown", [])) != self._shown:
-            outdated = set(earlier) < set(self._shown)  # The same results, and more: nothing is lost with them.
+            superseded = set(earlier) < set(self._shown)  # The new files will show all that the old ones did.
             for name in list(self._written):
-                if outdated and self._is_ours(name):
+                if superseded and self._is_unedited(name):
                     (folder / name).unlink()
-                self._set_aside(name)
+                self._move_to_replaced(name)
             self._written = {}
 
     def write(self, name: str, content: bytes | str) -> None:
+        """Write a file. If a user made or edited one of this name, move it to `replaced/` first, unless it is equal."""
         path = self.folder / name
-        if path.is_file() and not self._is_ours(name) and path.read_bytes() != as_bytes(content):
-            self._set_aside(name)
+        if path.is_file() and not self._is_unedited(name) and path.read_bytes() != as_bytes(content):
+            self._move_to_replaced(name)
         write(path, content)
         self._written[name] = digest_path(path)
         write_json(self.folder / MARKER, {"shown": self._shown, "views": self._written})
 
-    def _is_inside(self, name: str) -> bool:
+    def _is_inside_folder(self, name: str) -> bool:
         return (self.folder / name).resolve().is_relative_to(self.folder.resolve())
 
-    def _is_ours(self, name: str) -> bool:
+    def _is_unedited(self, name: str) -> bool:
+        """Return whether the file is exactly as noiseknob wrote it."""
         return (self.folder / name).is_file() and digest_path(self.folder / name) == self._written.get(name)
 
-    def _set_aside(self, name: str) -> None:
+    def _move_to_replaced(self, name: str) -> None:
         if (self.folder / name).is_file():
             move_to_replaced(self.folder, [name], id_=self._replaced_id)

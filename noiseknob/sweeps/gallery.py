@@ -54,6 +54,7 @@ def source_of(point: PointSpec) -> str:
 
 
 def write_gallery(sweep: Sweep, thumbnails: Iterable[Thumbnail], views: Iterable[SavedView]) -> None:
+    """Write the sweep's `gallery.zip`, replacing any earlier one."""
     index, view_index = [], []
     with atomic(sweep.folder / _FILE) as file, zipfile.ZipFile(file, "w") as archive:
         for number, thumbnail in enumerate(thumbnails):
@@ -64,8 +65,8 @@ def write_gallery(sweep: Sweep, thumbnails: Iterable[Thumbnail], views: Iterable
                 archive.writestr(f"{number}.truth", pack(thumbnail.truth), zipfile.ZIP_DEFLATED, 1)
             index.append({"source": thumbnail.source, "id": thumbnail.id, "zoom": thumbnail.zoom})
         for number, view in enumerate(views):
-            for place, panel in enumerate(view.panels):
-                archive.writestr(f"{number}.{place}.panel", pack(panel.pixels))
+            for position, panel in enumerate(view.panels):
+                archive.writestr(f"{number}.{position}.panel", pack(panel.pixels))
             panels = [(panel.name, panel.caption, panel.regions) for panel in view.panels]
             view_index.append(view._asdict() | {"panels": panels})
         archive.writestr("index.json", json.dumps(index))
@@ -73,6 +74,7 @@ def write_gallery(sweep: Sweep, thumbnails: Iterable[Thumbnail], views: Iterable
 
 
 def read_thumbnails(sweep: Sweep) -> list[Thumbnail]:
+    """Return the thumbnails in the sweep's `gallery.zip`, or none if there is no such file."""
     if not (sweep.folder / _FILE).exists():
         return []
     with reading(sweep.folder / _FILE) as path, zipfile.ZipFile(path) as archive:
@@ -97,8 +99,8 @@ def read_views(sweep: Sweep, point: PointSpec) -> dict[str, SavedView]:
             if entry["point"] != point.name:
                 continue
             panels = []
-            for place, (name, caption, regions) in enumerate(entry["panels"]):
-                pixels = unpack(archive.read(f"{number}.{place}.panel"))
+            for position, (name, caption, regions) in enumerate(entry["panels"]):
+                pixels = unpack(archive.read(f"{number}.{position}.panel"))
                 panels.append(Panel(name, caption, pixels, regions and [Region(*region) for region in regions]))
             views[entry["id"]] = SavedView(**entry | {"panels": panels})
     return views

@@ -22,21 +22,26 @@ from noiseknob.store.codec import unpack, unpack_set_scores
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 
 COMPILES = "works"  # The `compile` entry of point.json. Any other text is the cause of a failure.
-_DESCRIPTION = ("id", "group", "category", "image_id", "file", "judge")
+_DESCRIPTIVE_COLUMNS = ("id", "group", "category", "image_id", "file", "judge")
 
 
 class ControlScores(NamedTuple):
-    """A baseline's samples under another threshold."""
+    """The scores of a baseline's samples when the threshold `key` is set to the stricter `value`."""
 
     key: str
     value: float
     metrics: dict[str, float]
-    columns: dict[str, Floats] | None  # For each item. The first release kept none.
+    columns: dict[str, Floats] | None  # Per-item scores. Release 0.1.0 did not store them.
 
 
 @dataclass
 class Scores:
-    """Per-item rows as columns. A missing number is NaN."""
+    """A point's `scores.jsonl`, as columns with one entry for each item.
+
+    Attributes:
+        described: The columns that describe an item, such as `id`, `category` and `file`.
+        columns: The numeric columns. A missing number is NaN.
+    """
 
     described: dict[str, list[Any]]
     columns: dict[str, Floats]
@@ -47,12 +52,13 @@ class Scores:
 
     @property
     def groups(self) -> list[str]:
+        """The group that each item is resampled with. An item without a group is its own."""
         return [group or id_ for group, id_ in zip(self.described["group"], self.ids, strict=True)]
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Path]:
-    """Turns damage to a file of a sweep's folder into a message."""
+    """Yield `path`, and raise UserError if the block fails because that file is missing or damaged."""
     try:
         yield path
     except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
@@ -62,7 +68,7 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 class Result:
-    """What is on disk of one point."""
+    """One point's folder. Each file is read when it is first needed."""
 
     def __init__(self, sweep: Sweep, point: PointSpec) -> None:
         self.sweep, self.point, self.folder = sweep, point, sweep.point_folder(point)
@@ -70,17 +76,22 @@ class Result:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
+        """The content of `point.json`: precision, timing, work done, hashes and so on."""
         return read_json(self.folder / "point.json")
 
     def error(self) -> str | None:
+        """Return the first line of `error.txt`, or None if the point has not failed."""
         path = self.folder / "error.txt"
         return path.read_text("utf-8").partition("\n")[0] if path.exists() else None
 
     @cached_property
     def scores(self) -> Scores:
+        """The per-item scores."""
         count = self.point.items
         needed = [*(column for metric in self.point.metrics for column in metric.columns())]
-        scores = Scores({key: [] for key in _DESCRIPTION}, {column: np.full(count, np.nan) for column in needed})
+        scores = Scores(
+            {key: [] for key in _DESCRIPTIVE_COLUMNS}, {column: np.full(count, np.nan) for column in needed}
+        )
         with reading(self.folder / "scores.jsonl") as path, path.open("rb") as lines:
             for number, line in zip(range(count), lines, strict=True):
                 row = json.loads(line)
@@ -95,6 +106,7 @@ class Result:
 
     @cached_property
     def set_scores(self) -> dict[str, SetScore]:
+        """The scores of the metrics over sets, such as KID, by name."""
         if not any(metric.over_set for metric in self.point.metrics):
             return {}
         with reading(self.folder / "set_scores.safetensors") as path:
@@ -102,7 +114,7 @@ class Result:
 
     @cached_property
     def controls(self) -> list[ControlScores]:
-        """For each threshold, ever stricter."""
+        """The scores under stricter thresholds. Each threshold's values come from least to most strict."""
         curves, columns = self.facts["controls"], None
         if curves and self.made_from:
             with reading(self.folder / "controls.safetensors") as path:
@@ -119,12 +131,12 @@ class Result:
 
     @property
     def made_from(self) -> dict[str, str | None] | None:
-        """Hashes of its inputs, truth, weights, scorer, reference and code. The first release recorded none."""
+        """The hashes of its inputs, ground truth, weights, scorer, reference and code. None for release 0.1.0."""
         return self.facts.get("made_from")
 
     @cached_property
     def served_by(self) -> str | None:
-        """The model that a remote judge's replies named."""
+        """The model that a remote judge named in its replies. It raises UserError if they name several."""
         names = sorted({name for name in self.scores.described["judge"] if name and self.point.judge})
         if len(names) > 1:
             raise UserError(
@@ -134,20 +146,22 @@ class Result:
         return names[0] if names else None
 
     def details(self, rows: Iterable[int]) -> dict[int, Any]:
-        return self._lines("details.jsonl", rows)
+        """Return the evaluator's details for the items at these indices, by index."""
+        return self._read_json_lines("details.jsonl", rows)
 
     def confidences(self, rows: Iterable[int]) -> dict[int, dict[int, float]]:
-        """For an ensemble's items, each segment's share of the votes."""
-        lines = self._lines("confidences.jsonl", rows) if self.point.setting("sampler.ensemble") > 1 else {}
+        """Return each segment's share of the votes for the items at these indices. It is empty without an ensemble."""
+        lines = self._read_json_lines("confidences.jsonl", rows) if self.point.setting("sampler.ensemble") > 1 else {}
         return {row: {int(id_): share for id_, share in line.items()} for row, line in lines.items()}
 
-    def _lines(self, name: str, rows: Iterable[int]) -> dict[int, Any]:
+    def _read_json_lines(self, name: str, rows: Iterable[int]) -> dict[int, Any]:
+        """Return the parsed lines at these indices of a JSON Lines file, by index."""
         wanted = set(rows)
         with reading(self.folder / name) as path, path.open("rb") as lines:
             return {number: json.loads(line) for number, line in enumerate(lines) if number in wanted}
 
     def predictions(self, rows: Iterable[int]) -> Iterator[NDArray[Any] | None]:
-        """None for a blanked image."""
+        """Yield the predictions for the items at these indices, with None for a blanked image."""
         files = [self.scores.described["file"][row] for row in rows]
         if self.point.task.loose_files:
             with reading(self.folder / "images"):
@@ -158,4 +172,5 @@ class Result:
 
 
 def results_of(sweep: Sweep) -> list[Result]:
+    """Return a Result for each point of the sweep, finished or not."""
     return [Result(sweep, point) for point in sweep.points]

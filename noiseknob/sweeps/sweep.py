@@ -17,107 +17,8 @@ from noiseknob.tasks.registry import RecordedTask, postprocessing_defaults, task
 
 FORMAT = 1
 MAX_POINTS = 1000
-
-
-def new_id() -> str:
-    return time.strftime("%Y%m%d-%H%M%S-") + uuid.uuid4().hex[:6]
-
-
-@dataclass
-class PointSpec:
-    """One point: its config, and what a report needs to know without building anything."""
-
-    name: str  # The hash of its config.
-    config: dict[str, Any]
-    choices: dict[str, str]  # The name chosen in each config group.
-    items: int
-    takes: str
-    gives: str
-    metrics: list[Metric]
-    counts: list[str]
-    is_baseline: bool
-    has_controls: bool
-    judge: str | None
-    off_default: list[str]  # The keys whose values a reader would not assume.
-    published: dict[str, float] = field(default_factory=dict)
-    # The keys under `evaluator` that set thresholds and merging, with their defaults.
-    postprocessing: dict[str, float | None] = field(default_factory=postprocessing_defaults)
-    user_task: dict[str, Any] | None = None  # What reports know of a user's task.
-    tries_compile: bool = False  # Whether to find out if `torch.compile` works, even if all samples are stored.
-
-    @cached_property
-    def task(self) -> Task:
-        """The task of its outputs, without any of the user's code."""
-        return RecordedTask(self.gives, self.user_task) if self.user_task else task_of(self.gives)
-
-    @property
-    def passes(self) -> int:
-        """Steps times samples, for one item."""
-        return int(self.setting("sampler.steps") * self.setting("sampler.ensemble"))
-
-    def setting(self, key: str) -> Any:
-        """The value of a key as users type it: `schedule.lam`, or `schedule` for the group's choice."""
-        if key in self.choices:
-            return self.choices[key]
-        value: Any = self.config
-        for part in key.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        return value
-
-
-@dataclass
-class Sweep:
-    folder: Path
-    store: Path
-    points: list[PointSpec]
-    swept: list[str]  # `schedule.lam`, then every other swept key.
-    notes: list[str] = field(default_factory=list)
-    experiment: dict[str, Any] = field(default_factory=dict)
-    logger: dict[str, Any] = field(default_factory=dict)
-    import_paths: list[str] = field(default_factory=list)  # Where the user's own classes are.
-    command: list[str] = field(default_factory=list)  # As typed. Empty where it was not recorded.
-    baseline: dict[str, Any] = field(default_factory=dict)  # Its own default for `report --baseline`.
-    id: str = field(default_factory=new_id)
-
-    def point_folder(self, point: PointSpec) -> Path:
-        return self.folder / "points" / point.name
-
-    def label(self, point: PointSpec) -> str:
-        return " ".join(f"{key}={point.setting(key)}" for key in self.swept)
-
-    def save(self) -> None:
-        document = {"format": FORMAT, **asdict(self), "store": str(self.store)}
-        del document["folder"]  # The folder may be moved.
-        write_json(self.folder / "sweep.json", document)
-
-    def check_current(self) -> None:
-        """A job may outlive its command, and the folder go to another sweep meanwhile."""
-        if not (self.folder / "sweep.json").exists() or read_json(self.folder / "sweep.json").get("id") != self.id:
-            raise UserError(f"{self.folder} now holds another sweep; run this one again with another paths.out")
-
-    @classmethod
-    def open(cls, folder: Path) -> "Sweep":
-        path = folder / "sweep.json"
-        if not path.is_file():
-            raise UserError(f"{folder} holds no sweep.json; name the folder that a sweep printed (its paths.out)")
-        document = read_json(path)
-        try:
-            if (version := document.pop("format")) != FORMAT:
-                raise UserError(f"{path} has format {version}, from a later noiseknob; upgrade to open it")
-            points = [_point_spec(upgraded(entry)) for entry in document["points"]]
-            return cls(**document | {"folder": folder.absolute(), "store": Path(document["store"]), "points": points})
-        except (KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{path} is not a sweep of noiseknob's ({error}); choose another folder") from error
-
-
-def _point_spec(entry: dict[str, Any]) -> PointSpec:
-    if not entry["name"].isalnum():
-        raise TypeError(f"{entry['name']} is no point's name")
-    entry["metrics"] = [Metric(**metric) for metric in entry["metrics"]]
-    return PointSpec(**entry)
-
-
-_MOVED = {
+# The evaluators that earlier releases named in `sweep.json`, and where each is now.
+_MOVED_EVALUATORS = {
     "noiseknob.evaluators.base.NoEvaluator": "noiseknob.tasks.common.NoEvaluator",
     "noiseknob.evaluators.consistency.Consistency": "noiseknob.tasks.common.Consistency",
     "noiseknob.tasks.segmentation.consistency.Consistency": "noiseknob.tasks.common.Consistency",
@@ -129,13 +30,146 @@ _MOVED = {
 }
 
 
-def upgraded(point: dict[str, Any]) -> dict[str, Any]:
+def new_id() -> str:
+    """Return a unique id that starts with the local time, such as `20250131-235959-a1b2c3`."""
+    return time.strftime("%Y%m%d-%H%M%S-") + uuid.uuid4().hex[:6]
+
+
+@dataclass
+class PointSpec:
+    """One point of a sweep: its config, and what a report needs to know without building anything.
+
+    Attributes:
+        name: The hash of its config, and the name of its folder.
+        config: The settings of each config group.
+        choices: The name chosen in each config group.
+        items: The number of items.
+        takes: The kind of input, such as `"image"` or `"prompt"`.
+        gives: The name of the task, which is the kind of output.
+        metrics: The evaluator's metrics. The first decides the winner.
+        counts: The per-item columns that tables show as totals.
+        is_baseline: Whether it uses the model's own schedule, with every knob at its default.
+        has_controls: Whether its samples are also scored under stricter thresholds.
+        judge: The name of the model that judges its outputs, if any.
+        off_default: The keys that are not at their defaults.
+        published: The published value of each metric for these settings, where there is one.
+        postprocessing: The keys under `evaluator` that set thresholds and merging, with their defaults.
+        user_task: What reports know of a user's task, or None for a built-in one.
+        tries_compile: Whether to find out if `torch.compile` works, even if all samples are stored.
+    """
+
+    name: str
+    config: dict[str, Any]
+    choices: dict[str, str]
+    items: int
+    takes: str
+    gives: str
+    metrics: list[Metric]
+    counts: list[str]
+    is_baseline: bool
+    has_controls: bool
+    judge: str | None
+    off_default: list[str]
+    published: dict[str, float] = field(default_factory=dict)
+    postprocessing: dict[str, float | None] = field(default_factory=postprocessing_defaults)
+    user_task: dict[str, Any] | None = None
+    tries_compile: bool = False
+
+    @cached_property
+    def task(self) -> Task:
+        """The task of its outputs. A user's task is rebuilt from its record, so none of the user's code runs."""
+        return RecordedTask(self.gives, self.user_task) if self.user_task else task_of(self.gives)
+
+    @property
+    def passes(self) -> int:
+        """The number of network passes for one item: steps times ensemble size."""
+        return int(self.setting("sampler.steps") * self.setting("sampler.ensemble"))
+
+    def setting(self, key: str) -> Any:
+        """Return the value of a key as users type it, or None if the point has no such key.
+
+        A group's name alone, such as `schedule`, gives the name chosen in that group.
+        """
+        if key in self.choices:
+            return self.choices[key]
+        value: Any = self.config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+
+@dataclass
+class Sweep:
+    """The checked points of one command, with the folder and the store that their results go to."""
+
+    folder: Path
+    store: Path
+    points: list[PointSpec]
+    swept: list[str]  # `schedule.lam`, then every other swept key.
+    notes: list[str] = field(default_factory=list)
+    experiment: dict[str, Any] = field(default_factory=dict)
+    logger: dict[str, Any] = field(default_factory=dict)
+    import_paths: list[str] = field(default_factory=list)  # Where the user's own classes are.
+    command: list[str] = field(default_factory=list)  # As typed. Empty where it was not recorded.
+    baseline: dict[str, Any] = field(default_factory=dict)  # This sweep's default for `report --baseline`.
+    id: str = field(default_factory=new_id)
+
+    def point_folder(self, point: PointSpec) -> Path:
+        return self.folder / "points" / point.name
+
+    def label(self, point: PointSpec) -> str:
+        """Return the point's swept settings as `key=value` words."""
+        return " ".join(f"{key}={point.setting(key)}" for key in self.swept)
+
+    def save(self) -> None:
+        """Write `sweep.json`."""
+        document = {"format": FORMAT, **asdict(self), "store": str(self.store)}
+        del document["folder"]  # The folder may be moved.
+        write_json(self.folder / "sweep.json", document)
+
+    def check_current(self) -> None:
+        """Raise UserError if the folder no longer holds this sweep.
+
+        A job may outlive its command, and another sweep may take over the folder in the meantime.
+        """
+        if not (self.folder / "sweep.json").exists() or read_json(self.folder / "sweep.json").get("id") != self.id:
+            raise UserError(f"{self.folder} now holds another sweep; run this one again with another paths.out")
+
+    @classmethod
+    def open(cls, folder: Path) -> "Sweep":
+        """Read the `sweep.json` in a folder, upgrading older ones. Raise UserError if it is missing or invalid."""
+        path = folder / "sweep.json"
+        if not path.is_file():
+            raise UserError(f"{folder} holds no sweep.json; name the folder that a sweep printed (its paths.out)")
+        document = read_json(path)
+        try:
+            if (version := document.pop("format")) != FORMAT:
+                raise UserError(f"{path} has format {version}, from a later noiseknob; upgrade to open it")
+            points = [_point_spec(_upgrade_entry(entry)) for entry in document["points"]]
+            return cls(**document | {"folder": folder.absolute(), "store": Path(document["store"]), "points": points})
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is not a noiseknob sweep ({error}); choose another folder") from error
+
+
+def _point_spec(entry: dict[str, Any]) -> PointSpec:
+    """Build a PointSpec from its entry in `sweep.json`."""
+    if not entry["name"].isalnum():
+        raise TypeError(f"{entry['name']} is not a valid point name")
+    entry["metrics"] = [Metric(**metric) for metric in entry["metrics"]]
+    return PointSpec(**entry)
+
+
+def _upgrade_entry(point: dict[str, Any]) -> dict[str, Any]:
+    """Return a point's entry in `sweep.json` with the keys that earlier releases did not write.
+
+    The entry's config is updated in place.
+    """
     config = point["config"]
     defaults = {"schedule": Schedule().settings(), "sampler": asdict(Sampler())}
     for group, settings in defaults.items():
         config[group] = settings | config[group]
     evaluator = config["evaluator"]
-    evaluator["_target_"] = _MOVED.get(evaluator["_target_"], evaluator["_target_"])
+    evaluator["_target_"] = _MOVED_EVALUATORS.get(evaluator["_target_"], evaluator["_target_"])
     if "count_th" in evaluator:
         evaluator.setdefault("vote_th", 0.5)
 

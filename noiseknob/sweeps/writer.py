@@ -1,4 +1,4 @@
-"""Writes a point's folder. What the folder held stays whole until the new results are."""
+"""Writes a point's folder. Earlier results in it stay intact until the new ones are complete."""
 
 import contextlib
 import filecmp
@@ -40,6 +40,7 @@ class ItemResult(NamedTuple):
 
 @cache
 def _environment() -> dict[str, Any]:
+    """Return the versions of Python and the main packages, and the git commit if noiseknob runs from a checkout."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -53,29 +54,36 @@ def _environment() -> dict[str, Any]:
 
 
 class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
-    """Takes items in any order. `point.json` comes last, and marks the folder as whole."""
+    """Collects a point's items, in any order, in a temporary folder. `finish` moves them into the point's folder.
+
+    `point.json` is moved last, and marks the point as finished. `describe` maps an item's id to its descriptive
+    columns, such as its group and category.
+    """
 
     def __init__(self, sweep: Sweep, point: PointSpec, describe: Callable[[str], dict[str, Any]]) -> None:
         self.sweep, self.point, self.describe = sweep, point, describe
         self.folder = sweep.folder / "points" / f".{uuid.uuid4().hex}.partial"
         self._loose_files = point.task.loose_files
-        names = ["scores", "details", *(["confidences"] if point.setting("sampler.ensemble") > 1 else [])]
+        names = ["scores", "details"]
+        if point.setting("sampler.ensemble") > 1:
+            names.append("confidences")
         self._lines = {name: [""] * point.items for name in names}
         self._features: NDArray[np.float32] | None = None
-        self._open = contextlib.ExitStack()
+        self._open_files = contextlib.ExitStack()
 
     def __exit__(self, *error: Any) -> None:
         try:
-            self._open.__exit__(*error)
+            self._open_files.__exit__(*error)
         finally:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     @cached_property
     def _archive(self) -> zipfile.ZipFile:
-        file = self._open.enter_context(atomic(self.folder / "predictions.zip"))
-        return self._open.enter_context(zipfile.ZipFile(file, "w"))
+        file = self._open_files.enter_context(atomic(self.folder / "predictions.zip"))
+        return self._open_files.enter_context(zipfile.ZipFile(file, "w"))
 
     def add(self, result: ItemResult) -> None:
+        """Write an item's prediction, and keep its scores for `finish`."""
         row, file = result.item.row, None
         if result.output:  # Files are named by row, never by a user's text.
             file = f"{row:06d}{suffix(result.output)}"
@@ -100,11 +108,18 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
         self._features[row] = vector
 
     def features(self) -> NDArray[np.float32]:
-        """A row for each item, of NaN where it has none."""
+        """Return the features as (items, length), with a row of NaN for an item that has none."""
         return np.empty((self.point.items, 0), np.float32) if self._features is None else self._features
 
     def finish(self, controls: Sequence[ControlScores], set_scores: bytes | None, **facts: Any) -> None:
-        self._open.close()
+        """Write the remaining files, and move all of them into the point's folder.
+
+        Args:
+            controls: The scores under stricter thresholds.
+            set_scores: The packed scores of the metrics over sets, if there are any.
+            **facts: The entries of `point.json`. `precision` and `made_from` are required.
+        """
+        self._open_files.close()
         write_json(self.folder / "config.json", self.point.config)
         for name, lines in self._lines.items():
             with atomic(self.folder / f"{name}.jsonl") as file:
@@ -119,9 +134,10 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
         self._move_into_place(facts)
 
     def _move_into_place(self, facts: dict[str, Any]) -> None:
+        """Move the new files into the point's folder. Earlier results that differ go to `replaced/` first."""
         self.sweep.check_current()
         target = self.sweep.point_folder(self.point)
-        if (target / "point.json").exists() and not self._same_as(target, facts):
+        if (target / "point.json").exists() and not self._has_same_results(target, facts):
             move_to_replaced(self.sweep.folder, [f"points/{target.name}"], copied=["sweep.json"])
         files = [path for path in self.folder.rglob("*") if path.is_file()]
         for path in sorted(files, key=lambda path: path.name == "point.json"):
@@ -130,8 +146,11 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
             path.replace(moved)
         (target / "error.txt").unlink(missing_ok=True)
 
-    def _same_as(self, target: Path, facts: dict[str, Any]) -> bool:
-        """Another precision, or a judge that was asked again, gives other results from the same settings."""
+    def _has_same_results(self, target: Path, facts: dict[str, Any]) -> bool:
+        """Return whether the finished point in `target` has the same scores, precision and hashes as the new one.
+
+        The same settings can give other results in another precision, or when a judge is asked again.
+        """
         earlier, scores = read_json(target / "point.json"), target / "scores.jsonl"
         same_scores = not scores.exists() or filecmp.cmp(scores, self.folder / scores.name, shallow=False)
         same_precision = earlier.get("precision") == facts["precision"]

@@ -1,4 +1,7 @@
-"""Races settings on the search half of the items: the items double each round, and clear losers drop out."""
+"""Races settings on the search half of the items: the items double each round, and clear losers drop out.
+
+Sizes count units. A unit is an item, or a group of items that are resampled together, such as a prompt's images.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,21 +20,26 @@ from noiseknob.sweeps.sweep import PointSpec, Sweep
 from noiseknob.tune.grid import LAM, Config, config_of
 
 T = TypeVar("T")
-FIRST_SIZE = 24  # No round is smaller: on fewer units, an interval is too unsure to drop anyone by.
+FIRST_SIZE = 24  # The smallest round, if there are several. On fewer units, intervals are too unreliable.
 MAX_ROUNDS = 6  # On a cluster, each round waits in the queue.
 
 
 class Loss(NamedTuple, Generic[T]):
+    """The leader that an entrant lost to, and the size of the round in which it dropped out."""
+
     leader: T
-    size: int  # Of the round in which the entrant was last seen.
+    size: int
 
 
 class Outcome(NamedTuple, Generic[T]):
-    winner: T | None  # None if no entrant that was left had a score.
+    """The result of a race."""
+
+    winner: T | None  # None if no remaining entrant had a score.
     losses: dict[T, Loss[T]]  # For each other entrant that had a score.
 
 
 def round_sizes(units: int) -> list[int]:
+    """Return the number of units in each round. It about doubles from round to round, and ends at `units`."""
     sizes = [units]
     while len(sizes) < MAX_ROUNDS and sizes[0] >= 2 * FIRST_SIZE:
         sizes.insert(0, math.ceil(sizes[0] / 2))
@@ -45,10 +53,15 @@ def race(
     difference: Callable[[T, T, int], Interval],
     higher_is_better: bool,
 ) -> Outcome[T]:
-    """Of equal entrants, the earlier wins.
+    """Find the best entrant, dropping after each round those that are behind the leader beyond chance.
 
-    `scores` measures entrants on the first so many units. It leaves out those that fail, and gives NaN for those that
-    need more units. `difference` is one entrant's score less another's on those units, paired.
+    Args:
+        entrants: The candidates. A tie goes to the earlier one.
+        sizes: The number of units in each round.
+        scores: Scores entrants on the first `size` units. It leaves out those that fail, and gives NaN for those that
+            need more units.
+        difference: Returns the first entrant's score minus the second's on `size` units, with a paired interval.
+        higher_is_better: The direction of the score.
     """
     running, sign = list(entrants), 1 if higher_is_better else -1
     losses: dict[T, Loss[T]] = {}
@@ -67,16 +80,27 @@ def race(
                 running.remove(entrant)
         if running == [leader] or size == sizes[-1]:
             return Outcome(leader, losses)
-    # Those that were ahead have failed since, so the others get their turn.
+    # The entrants that were ahead have since failed, so race those that dropped out again.
     return race(list(losses), sizes, scores, difference, higher_is_better) if losses else Outcome(None, {})
 
 
-def on_half(config: Config, part: str, size: int | None = None) -> Config:
+def restrict_to_half(config: Config, part: str, size: int | None = None) -> Config:
+    """Return the config restricted to the `"search"` or `"report"` half, or to the first `size` units of it."""
     return with_setting(with_setting(config, "dataset.part", part), "dataset.part_size", size)
 
 
 class Search:
-    """A setting goes by the name of its point on the whole search half."""
+    """Races settings by running each round as a sweep under `search/`, and keeps their scores.
+
+    A setting is identified by the name of its point on the whole search half.
+
+    Attributes:
+        points: The point of each setting, by name.
+        errors: Why each failed setting failed, by name.
+        rounds: The number of sweeps run so far.
+        items: The number of items in the search half.
+        sizes: The number of units in each round.
+    """
 
     def __init__(self, request: SweepConfig, settings: Iterable[Config], metric: Metric, runner: Runner) -> None:
         self.request, self.metric, self.runner = replace(request, controls=False, experiment={}), metric, runner
@@ -85,44 +109,52 @@ class Search:
         self.rounds = 0
         self._rows: dict[str, dict[int, Row]] = {}  # For each setting, by the size of the round.
         self._losses: dict[str, Loss[str]] = {}
-        first = self.points[self.enter(settings)[0]]
+        first = self.points[self.add(settings)[0]]
         items = runner.components.point(first.config).items
         self.items = len(items.ids)
         self.sizes = round_sizes(len({items.describe(id_).get("group", id_) for id_ in items.ids}))
 
-    def enter(self, settings: Iterable[Config]) -> list[str]:
+    def add(self, settings: Iterable[Config]) -> list[str]:
+        """Check the settings, add them to `points`, and return their names."""
         points = self._sweep(settings, None, self.request.paths.out).points
         self.points |= {point.name: point for point in points}
         return [point.name for point in points]
 
     def best(self, names: Iterable[str], sizes: Sequence[int]) -> Outcome[str]:
-        """A tie goes to fewer passes, and then to the `lam` that is nearer 1."""
+        """Race these settings over rounds of these sizes. A tie goes to fewer passes, then to the `lam` nearer 1."""
         entrants = sorted(names, key=lambda name: (self.points[name].passes, abs(self.points[name].setting(LAM) - 1)))
         outcome = race(entrants, sizes, self._scores, self._difference, self.metric.higher_is_better)
         self._losses = outcome.losses | self._losses
         return outcome
 
-    def reached(self, name: str) -> dict[str, Any]:
-        """Its score in the last round that it finished."""
+    def last_result(self, name: str) -> dict[str, Any]:
+        """Return the `items` and the `score` of the largest round that a setting finished."""
         if not (rows := self._rows.get(name)):
             return {"items": 0, "score": None}
         score = rows[max(rows)].value(self.metric)
         return {"items": rows[max(rows)].point.items, "score": None if math.isnan(score) else score}
 
-    def standing(self, name: str) -> float:
-        """Its score, carried to the winner's items by its distance from the setting that beat it, or NaN."""
+    def comparable_score(self, name: str) -> float:
+        """Return a setting's score on a scale shared with the winner, or NaN if it has none.
+
+        A setting that dropped out was scored on fewer items. It gets the comparable score of the setting that beat it,
+        plus their difference in that round.
+        """
         loss = self._losses.get(name)
         if loss is None or loss.leader in self.errors:
-            return math.nan if (score := self.reached(name)["score"]) is None else score
-        own, leaders = (self._rows[each][loss.size].value(self.metric) for each in (name, loss.leader))
-        return own + (self.standing(loss.leader) - leaders)
+            return math.nan if (score := self.last_result(name)["score"]) is None else score
+        own_score = self._rows[name][loss.size].value(self.metric)
+        leader_score = self._rows[loss.leader][loss.size].value(self.metric)
+        return own_score + (self.comparable_score(loss.leader) - leader_score)
 
     def _sweep(self, settings: Iterable[Config], size: int | None, folder: Path) -> Sweep:
-        points = [on_half(config, "search", size) for config in settings]
+        """Return a checked sweep of the settings on `size` units of the search half, or on all of it for None."""
+        points = [restrict_to_half(config, "search", size) for config in settings]
         paths = replace(self.request.paths, out=folder)
         return check_sweep(replace(self.request, points=points, paths=paths), self.runner.components)
 
     def _scores(self, names: Sequence[str], size: int) -> dict[str, float]:
+        """Return the score of each setting that has not failed, first running those not yet run at this size."""
         if new := [name for name in names if name not in self.errors and size not in self._rows.get(name, ())]:
             self.rounds += 1
             folder = self.request.paths.out / "search" / f"round-{self.rounds}"

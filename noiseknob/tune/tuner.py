@@ -11,76 +11,92 @@ from noiseknob.errors import UserError
 from noiseknob.run.planning import SweepConfig, check_sweep
 from noiseknob.run.runner import Runner
 from noiseknob.stats.metrics import Metric
-from noiseknob.sweeps.folder import claim, set_aside
+from noiseknob.sweeps.folder import claim, move_sweep_to_replaced
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 from noiseknob.tune.grid import LAM, Config, Grid, config_of
-from noiseknob.tune.race import Search, on_half
+from noiseknob.tune.race import Search, restrict_to_half
 
-REFINEMENTS = 2  # Where `lam` alone is searched. Each tries the midpoints on both sides of the best value so far.
+REFINEMENTS = 2  # If only `lam` is searched: how often the midpoints on both sides of the best value are tried.
 
 
 @dataclass
 class Tuning:
-    sweep: Sweep  # On the reporting half: the baseline, the best setting with `lam` at 1, and the winner.
+    """The result of `tune`.
+
+    Attributes:
+        sweep: The sweep on the reporting half: the baseline, the best setting with `lam` at 1, and the winner.
+        search: Every setting that was tried, with its scores on the search half.
+        winner: The name of the chosen setting.
+        without_lam: The name of the best setting with `lam` at 1, or None if none of those has a score.
+    """
+
+    sweep: Sweep
     search: Search
     winner: str
     without_lam: str | None
 
     def settings(self, name: str) -> dict[str, Any]:
+        """Return the value of each searched key in the setting of this name."""
         return _settings(self.search.points[name], self.sweep.swept)
 
     def failures(self) -> list[str]:
+        """Return a line for each setting that failed during the search."""
         errors = self.search.errors.items()
         return [f"{describe(self.settings(name))} failed, and was left out: {error}" for name, error in errors]
 
     def record(self) -> dict[str, Any]:
-        """The content of tune.json."""
+        """Return the content of `tune.json`."""
         search = self.search
-        sound = [name for name in search.points if name not in search.errors]
-        standings = {name: value for name in sound if not math.isnan(value := search.standing(name))}
-        worst_first = sorted(standings, key=standings.__getitem__, reverse=not search.metric.higher_is_better)
-        by_lam = {search.points[name].setting(LAM): standings[name] for name in worst_first}
+        succeeded = [name for name in search.points if name not in search.errors]
+        scores = {name: value for name in succeeded if not math.isnan(value := search.comparable_score(name))}
+        worst_first = sorted(scores, key=scores.__getitem__, reverse=not search.metric.higher_is_better)
+        best_by_lam = {search.points[name].setting(LAM): scores[name] for name in worst_first}
         return {
             "metric": search.metric.name,
             "lam": search.points[self.winner].setting(LAM),
-            "search": sorted(by_lam.items()),
+            "search": sorted(best_by_lam.items()),
             "winner": self.settings(self.winner),
             "without_lam": self.without_lam and self.settings(self.without_lam),
             "baseline": self.sweep.baseline,
             "tried": [
-                {"settings": self.settings(name), **search.reached(name), "error": search.errors.get(name)}
+                {"settings": self.settings(name), **search.last_result(name), "error": search.errors.get(name)}
                 for name in search.points
             ],
         }
 
 
 def _settings(point: PointSpec, keys: list[str]) -> dict[str, Any]:
+    """Return the point's value of each of these keys."""
     return {key: point.setting(key) for key in keys}
 
 
 def _metric(point: PointSpec, name: str | None) -> Metric:
+    """Return the point's metric of this name, or its first for None. Raise UserError if there is no such metric."""
     metrics = {metric.name: metric for metric in point.metrics}
     if metric := metrics.get(name or next(iter(metrics), "")):
         return metric
     raise UserError(f"--metric must be one of the evaluator's: {', '.join(metrics) or 'choose one that has metrics'}")
 
 
-def _refined(search: Search, grid: Grid, winner: str) -> str:
-    """Midpoints are too near the best to drop out early, so they start on the whole half."""
+def _refine_lam(search: Search, grid: Grid, winner: str) -> str:
+    """Try the midpoints between the winner's `lam` and its neighbours, and return the name of the best setting.
+
+    Midpoints are too close to the winner to drop out early, so they are scored on the whole search half at once.
+    """
     for _ in range(REFINEMENTS):
         best = search.points[winner]
         lam, tried = best.setting(LAM), sorted(point.setting(LAM) for point in search.points.values())
-        beside = tried[max(tried.index(lam) - 1, 0) : tried.index(lam) + 2]
-        midpoints = sorted({round((lam + other) / 2, 4) for other in beside} - set(tried))
+        neighbours = tried[max(tried.index(lam) - 1, 0) : tried.index(lam) + 2]
+        midpoints = sorted({round((lam + other) / 2, 4) for other in neighbours} - set(tried))
         if midpoints:
-            entrants = search.enter(grid.with_lam(best, midpoint) for midpoint in midpoints)
+            entrants = search.add(grid.with_lam(best, midpoint) for midpoint in midpoints)
             winner = search.best([winner, *entrants], search.sizes[-1:]).winner or winner
     return winner
 
 
 def _choose(search: Search, grid: Grid) -> tuple[str, str | None]:
-    """The winner, and the best setting with `lam` at 1."""
+    """Run the search, and return the names of the winner and of the best setting with `lam` at 1."""
     winner = search.best(search.points, search.sizes).winner
     if winner is None and search.errors:
         name, error = next(iter(search.errors.items()))
@@ -88,20 +104,23 @@ def _choose(search: Search, grid: Grid) -> tuple[str, str | None]:
     if winner is None:
         raise UserError(f"the search half gives no {search.metric.name}; check the evaluator, or raise dataset.limit")
     if grid.keys == [LAM]:
-        winner = _refined(search, grid, winner)
-    at_1 = [name for name, point in search.points.items() if point.setting(LAM) == 1]
-    return winner, winner if winner in at_1 else search.best(at_1, search.sizes).winner
+        winner = _refine_lam(search, grid, winner)
+    with_lam_1 = [name for name, point in search.points.items() if point.setting(LAM) == 1]
+    if winner in with_lam_1:
+        return winner, winner
+    return winner, search.best(with_lam_1, search.sizes).winner
 
 
 def _report_sweep(request: SweepConfig, settings: list[Config], grid: Grid, runner: Runner) -> Sweep:
-    """The first setting is the baseline."""
+    """Return a checked sweep of these settings on the reporting half. The first setting is its baseline."""
     experiment = {key: value for key, value in request.experiment.items() if key not in ("verify", "plot")}
-    points = [on_half(config, "report") for config in settings]
+    points = [restrict_to_half(config, "report") for config in settings]
     sweep = check_sweep(replace(request, points=points, experiment=experiment), runner.components)
     return replace(sweep, swept=grid.keys, baseline=_settings(sweep.points[0], grid.keys))
 
 
 def _choice_note(tuning: Tuning) -> str:
+    """Return a note on what was chosen and on how many items, with a warning if its `lam` is at the edge."""
     search, chosen = tuning.search, tuning.settings(tuning.winner)
     note = (
         f"{describe(chosen)} was chosen for {search.metric.name} on {search.items} items, and is reported on "
@@ -113,8 +132,11 @@ def _choice_note(tuning: Tuning) -> str:
     return note
 
 
-def _share_of_lam(tuning: Tuning) -> list[str]:
-    """A note, unless the table's differences from the baseline say as much."""
+def _lam_gain_note(tuning: Tuning) -> list[str]:
+    """Return a note on what the winner gains over the best setting with `lam` at 1.
+
+    The list is empty if there is no such gain to state, or if that setting is the baseline, so the table shows it.
+    """
     rows = {repr(_settings(r.point, tuning.sweep.swept)): Row([r], {}) for r in results_of(tuning.sweep)}
     if tuning.without_lam in (None, tuning.winner) or tuning.settings(tuning.without_lam) == tuning.sweep.baseline:
         return []
@@ -129,16 +151,25 @@ def _share_of_lam(tuning: Tuning) -> list[str]:
 
 @contextlib.contextmanager
 def tune(request: SweepConfig, metric_name: str | None, passes: int | None, runner: Runner) -> Iterator[Tuning]:
-    """Gives the finished tuning while its folder is still claimed."""
+    """Choose the best setting on the search half, run it on the reporting half, and yield the result.
+
+    The sweep's folder stays locked until the block ends.
+
+    Args:
+        request: The sweep whose points are the settings to search.
+        metric_name: The metric to optimise, or None for the evaluator's first.
+        passes: The most network passes that one item may take, or None for no limit.
+        runner: Runs each round.
+    """
     if passes is not None and passes < 1:
         raise UserError(f"--passes must be at least 1, not {passes}")
-    asked = check_sweep(request, runner.components)
-    grid, metric = Grid(asked, passes), _metric(asked.points[0], metric_name)
+    requested = check_sweep(request, runner.components)
+    grid, metric = Grid(requested, passes), _metric(requested.points[0], metric_name)
     search = Search(request, grid.settings(), metric, runner)
     _report_sweep(request, [grid.baseline()], grid, runner)  # Fails now if there are too few items to split.
 
-    with claim(asked):
-        set_aside(asked.folder)
+    with claim(requested):
+        move_sweep_to_replaced(requested.folder)
         winner, without_lam = _choose(search, grid)
         chosen = [config_of(search.points[name]) for name in (without_lam, winner) if name]
         sweep = _report_sweep(request, [grid.baseline(), *chosen], grid, runner)
@@ -147,6 +178,6 @@ def tune(request: SweepConfig, metric_name: str | None, passes: int | None, runn
         tuning = Tuning(sweep, search, winner, without_lam)
         sweep.notes += [_choice_note(tuning), *tuning.failures()]
         runner.execute(sweep, request.launcher)
-        sweep.notes += _share_of_lam(tuning)
+        sweep.notes += _lam_gain_note(tuning)
         sweep.save()
         yield tuning

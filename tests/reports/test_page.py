@@ -97,7 +97,7 @@ def pq_of(result, number):
     return {r["id"]: 100 * r["iou_sum"] / (r["tp"] + r["fp"] / 2 + r["fn"] / 2) for r in result.scores(number)}
 
 
-def test_photos_come_by_gain_and_by_loss_and_the_page_says_how_many(run, browse, monkeypatch):
+def test_input_images_come_by_gain_and_by_loss_and_the_page_says_how_many(run, browse, monkeypatch):
     monkeypatch.setattr("noiseknob.run.gallery.MAX_THUMBNAILS", 24)
     result = run("-m", "schedule.lam=1.0,1.5", "dataset.limit=40")
     before, after = pq_of(result, 0), pq_of(result, 1)
@@ -117,7 +117,7 @@ def test_photos_come_by_gain_and_by_loss_and_the_page_says_how_many(run, browse,
     assert "No photo" in page.inner_text("#outcome")
 
 
-def test_the_slider_changes_the_picture_and_file_names_stay_text(run, browse, tmp_path):
+def test_the_slider_changes_the_prediction_and_file_names_stay_text(run, browse, tmp_path):
     root = write_folder(tmp_path / "data", 1)
     for folder in ("images", "labels"):
         name = root / folder / f"{HOSTILE}.png"
@@ -134,7 +134,7 @@ def test_the_slider_changes_the_picture_and_file_names_stay_text(run, browse, tm
     assert HOSTILE in page.inner_text("#photo")
 
 
-def test_back_restores_the_controls_and_the_picture(run, browse, tmp_path):
+def test_back_restores_the_controls_and_the_prediction(run, browse, tmp_path):
     page = browse(run("-m", "schedule.lam=1.0,1.2,1.5").folder)
     choose(page, "#order", "Most hurt by lam=1.5")
     shown_after(page, page.select_option, "#photo", index=3)
@@ -274,7 +274,7 @@ def test_the_shown_seed_is_named_and_an_ensemble_shows_its_votes(run, browse):
     assert "share of the votes" in page.inner_text("#panels")
 
 
-def test_coco_photos_show_false_and_missed_segments_and_spare_crowds(run, browse, reference):
+def test_coco_images_show_false_and_missed_segments_and_spare_crowds(run, browse, reference):
     root = reference / "coco_val_subset"
     result = run("-m", *STANDINS, "model=cheat", "dataset=coco", f"dataset.root={root}", "schedule.lam=1.0,1.3")
     page, annotations = browse(result.folder), json.loads((root / "annotations/panoptic_val2017.json").read_text())
@@ -307,7 +307,7 @@ def test_every_prompt_is_found_by_search_and_category(run, browse):
     page = browse(result.folder)
     assert "all 200 prompts" in page.inner_text("#pictures-count")
     assert page.locator("#strips img").count() == 400
-    for order, sign in (("helped", 1), ("hurt", -1)):  # Less is better.
+    for order, sign in (("helped", 1), ("hurt", -1)):  # Lower is better.
         page.select_option("#pictures-order", label=f"Most {order} by lam=1.2")
         *scored, last = page.locator("#strips h3").all_text_contents()
         changes = [sign * float(re.search(r"redness (\S+)\)", text)[1]) for text in scored]
@@ -331,7 +331,7 @@ def test_prompts_and_reasoning_stay_text_and_keep_their_lines(run, browse, sd, j
     assert page.locator(".pictures img").count() == 2
 
 
-def test_blanked_pictures_are_named_and_have_no_change(run, browse, prompts, judge, tmp_path):
+def test_blanked_images_are_named_and_have_no_change(run, browse, prompts, judge, tmp_path):
     from tiny_sd import save_pipeline
 
     model = save_pipeline(tmp_path / "sd", flag_above=-2)

@@ -67,7 +67,7 @@ def test_guidance_and_lam_share_a_plot_of_alignment_against_diversity(run, sd, p
         rows = sorted((row for row in result.rows if row[metric]), key=lambda row: float(row["model.guidance"]))
         assert lam[axis] == [float(row[metric]) for row in rows if row["model.guidance"] == "3.0"]
         assert guidance[axis] == [float(row[metric]) for row in rows if row["schedule.lam"] == "1.0"]
-    assert result.work("sampled") == 7 * 2 * 4  # The judge's pictures are among those of diversity.
+    assert result.work("sampled") == 7 * 2 * 4  # The judge's images are among those of diversity.
 
 
 def test_two_evaluators_meet_on_one_plot(run, prompts):
@@ -117,7 +117,7 @@ def test_choices_get_a_plot_and_only_known_levels_are_drawn(run, cli, tmp_path):
     assert after[before.index(0)] == pytest.approx(np.log10(1 / 3), abs=1e-4)  # 0.5 squared, over the rest.
 
 
-def test_the_page_keeps_the_most_changed_photos_that_fit_its_size(run, monkeypatch):
+def test_the_page_keeps_the_most_changed_images_that_fit_its_size(run, monkeypatch):
     folder = run("-m", "schedule.lam=1.0,1.5", "dataset.limit=12").folder
     monkeypatch.setattr("noiseknob.reports.examples.MAX_BYTES", 40_000)
     data = viewer(Examples(Comparison([Sweep.open(folder)]), on_input=True))
@@ -128,7 +128,7 @@ def test_the_page_keeps_the_most_changed_photos_that_fit_its_size(run, monkeypat
     assert 1 in losses
 
 
-def test_pictures_without_an_input_are_shown_across_lam_under_a_metric_over_sets(run):
+def test_generated_images_without_an_input_are_shown_across_lam_under_a_metric_over_sets(run):
     model = ["model=blots", "model.takes=nothing", "dataset=seeds"]
     result = run("-m", *STANDINS, *model, "evaluator=spread", "schedule.lam=1.0,1.2")
     pictures = data_of(result.folder, "pictures-data")

@@ -33,7 +33,7 @@ def change_labels():
     resave(Path("data/labels"), lambda image: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT))
 
 
-def change_photos():
+def change_images():
     resave(Path("data/images"), lambda image: image.point(lambda value: value // 2))
 
 
@@ -48,7 +48,7 @@ def drop_an_item():
 @pytest.mark.parametrize("lams", ["1.0001", "1,1.0001"])
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [(change_labels, "ground truth"), (change_photos, "inputs"), (change_weights, "weights"), (drop_an_item, "items")],
+    [(change_labels, "ground truth"), (change_images, "inputs"), (change_weights, "weights"), (drop_an_item, "items")],
 )
 def test_sweeps_of_other_files_are_not_compared(run, cli, tmp_path, change, cause, lams):
     write_folder(tmp_path / "data")
@@ -128,7 +128,7 @@ def test_a_mark_says_what_it_is_best_of(scored):
     assert [line[-4:] for line in marked(result)] == [["*", "best", "for", "dataset.haze=0.1"]]
 
 
-def test_one_of_many_intervals_that_excludes_0_crowns_nobody(scored):
+def test_one_of_many_intervals_that_excludes_0_makes_no_winner(scored):
     noise = np.random.default_rng(0).normal(0, 1, (8, 40))
     noise = (noise - noise.mean(1, keepdims=True)) / noise.std(1, keepdims=True)
     noise[0], noise[3] = 0, noise[3] + 2.35 / 40**0.5

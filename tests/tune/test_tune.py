@@ -119,7 +119,7 @@ def test_a_budget_is_spent_on_any_keys(tune, run):
     assert again.counts == result.counts[-1:]
 
 
-def test_a_rival_is_reported_against_the_knobs_at_rest(tune):
+def test_a_rival_is_reported_against_the_knobs_at_their_defaults(tune):
     result = tune("schedule.eps_scale=0.9,0.95", "schedule=linear,model")
     assert result.record["baseline"] == {"schedule.lam": 1, "schedule.eps_scale": 1, "schedule": "scaled_linear"}
     assert len(result.record["tried"]) == 4

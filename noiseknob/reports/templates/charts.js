@@ -4,9 +4,9 @@
 const DASHES = { solid: "solid", dashed: "dash", dotted: "dot" };
 const SYMBOLS = { circle: "circle", square: "square", diamond: "diamond-open" };
 const PAPER_WIDTH = { usual: 480, wide: 720 };
-const TOUCH = matchMedia("(pointer: coarse)").matches; // There a drag must scroll the page.
+const TOUCH = matchMedia("(pointer: coarse)").matches; // On a touch screen, dragging must scroll the page and not zoom.
 
-// plotly.js reads tags in any text.
+// Escapes a text, since plotly.js interprets HTML tags in all of them.
 const plain = (text) => (typeof text === "string" ? text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("\n", "<br>") : text);
 
 function errorBars(trace) {
@@ -14,6 +14,7 @@ function errorBars(trace) {
   return { visible: trace.low.length > 0, array: reach(trace.high), arrayminus: reach(trace.low), thickness: 1.2, width: 3 };
 }
 
+// Returns a trace that shades the area between the intervals' ends.
 function band(trace, legendgroup) {
   const known = trace.x.map((_, n) => n).filter((n) => trace.low[n] !== null), back = known.toReversed();
   return {
@@ -73,7 +74,7 @@ async function drawChart(chart) {
     const { width, height } = layoutOf(chart, box.clientWidth);
     if (width > 0 && width !== box.layout.width) Plotly.relayout(box, { width, height });
   }).observe(box);
-  // As it is shown, with its zoom and without what was hidden, at a size that does not depend on the screen.
+  // The buttons download the chart with its current zoom and visible traces, at a size independent of the screen.
   for (const button of figure.querySelectorAll(".downloads button")) {
     const { width, height } = layoutOf(chart, chart.wide ? PAPER_WIDTH.wide : PAPER_WIDTH.usual);
     const options = { format: button.value, filename: chart.name, width, height, scale: button.value === "png" ? 4 : 1 };

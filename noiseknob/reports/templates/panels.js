@@ -1,5 +1,5 @@
 "use strict";
-// Draws the panels that reports/viewer.py encodes.
+// Draws the panels that reports/examples.py encodes.
 
 const OPACITY = { t: 0.75, p: 0.75, i: 0.25 }; // Matched, plain and ignored.
 // False and missed segments have two tones of their own, so that they stand out whatever the segment's colour.
@@ -15,6 +15,7 @@ function make(tag, properties = {}, ...children) {
   return node;
 }
 
+// Returns an image element once it is decoded.
 async function loaded(address, alt) {
   const image = make("img", { src: address, alt });
   await image.decode();
@@ -22,6 +23,7 @@ async function loaded(address, alt) {
   return image;
 }
 
+// Decodes a region map: base64, then zlib, then each row XOR the one above.
 async function inflated(text, width, height) {
   const bytes = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
@@ -31,7 +33,7 @@ async function inflated(text, width, height) {
   return map;
 }
 
-// For each region, the pixel that lies deepest inside it.
+// Returns for each region the index of the pixel that is farthest from its border.
 function middles(map, width) {
   const depth = new Uint16Array(map.length), deepest = new Map();
   const beside = (at, step) => {
@@ -57,7 +59,7 @@ function writeLabels(context, labels, map, width, zoom) {
   }
 }
 
-// The photo in grey, with each region in its colour or its mark's pattern.
+// Returns a canvas of the input image in grey, with each region in its colour or its mark's pattern.
 async function painted(photo, panel, texts) {
   const [width, height] = [photo.naturalWidth, photo.naturalHeight];
   const map = await inflated(texts[panel.map], width, height), marks = texts[panel.marks];

@@ -1,4 +1,4 @@
-// Finds, orders and shows single items. The controls' state is kept in the address, so Back and links restore it.
+// Finds, orders and shows single items. The controls' state is kept in the URL, so Back and links restore it.
 
 const element = (id) => document.getElementById(id);
 const TITLES = { prediction: "Prediction", truth: "Ground truth", error: "Error" };
@@ -9,13 +9,13 @@ function remember(values) {
   history.replaceState(null, "", `#${state}`);
 }
 
-// Keeps the first of the `wanted` values that is still an option.
+// Replaces the options of a select, and selects the first of the `wanted` values that is among them.
 function fill(select, options, ...wanted) {
   select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
   select.value = wanted.find((value) => options.some(([own]) => `${own}` === `${value}`)) ?? options[0]?.[0];
 }
 
-// The curve, order, category and search of one section.
+// The controls that choose the curve, order, category and search words of one section.
 class Filters {
   constructor(prefix, changed) {
     this.data = JSON.parse(element(`${prefix}data`).textContent);
@@ -41,7 +41,7 @@ class Filters {
     return this.data.curves[this.controls.series.value];
   }
 
-  // The stop by whose changes the items are ordered, if they are.
+  // The stop (a point on the curve) whose changes order the items, or undefined if they are ordered by id.
   get orderedBy() {
     return this.curve.stops.find((stop) => stop.changes && stop.value === this.controls.order.value.slice("gain ".length));
   }
@@ -60,7 +60,8 @@ class Filters {
     this.controls.order.parentElement.hidden = !options.length;
   }
 
-  // The items that pass, in order, each with its number and its rank among all of the sweep's items.
+  // Returns the items that pass the filters, in order, each with its number and its rank among all of the sweep's items.
+  // Also updates the line that counts them.
   listed() {
     const { items, total, noun, rows } = this.data, { order, category, search } = this.controls;
     const stop = this.orderedBy, words = search.value.toLowerCase().split(/\s+/);
@@ -85,12 +86,13 @@ class Filters {
   }
 }
 
+// Sets up the section that shows one input image at a time, with a slider over the points of a curve.
 function photoViewer() {
   const [photo, slider] = [element("photo"), element("slider")];
   const filters = new Filters("", changed), { items, rows, texts } = filters.data;
   let latest = 0, stop;
 
-  // To the stop of this value, or of the nearest number, or else to the one that the order is by.
+  // Moves the slider to the stop with this value or the nearest number, or else to the stop that orders the items.
   function slideTo(value) {
     const { stops } = filters.curve, gap = (other) => (other.value === value ? -1 : Math.abs(other.value - value));
     const nearest = stops.filter((other) => !Number.isNaN(gap(other))).sort((one, other) => gap(one) - gap(other))[0];
@@ -114,7 +116,8 @@ function photoViewer() {
     return own ? `${axis}=${own.value}` : rows[row].name;
   }
 
-  // Beside the slider's point stands the reference; or, beside the reference, the point that the order is by.
+  // Returns the figures of an item at the slider's point, after the reference's prediction for comparison.
+  // If the slider is at the reference, the comparison is with the point that orders the items.
   function figures(item, view) {
     const { reference } = filters.curve, other = stop.row === reference ? filters.orderedBy?.row : reference, before = item.views[other];
     const [prediction, ...others] = view.panels, seen = texts[view.photo];
@@ -161,6 +164,7 @@ function photoViewer() {
   show();
 }
 
+// Sets up the section that shows each prompt or seed as a row of generated images, one for each point.
 function pictureStrips() {
   const filters = new Filters("pictures-", changed), { rows, texts } = filters.data;
 
@@ -198,7 +202,7 @@ function pictureStrips() {
   show();
 }
 
-// A jump within the page leaves the address, and so the controls' state, as it is.
+// Links within the page scroll without changing the URL, which holds the controls' state.
 for (const link of document.querySelectorAll("nav > a")) {
   link.addEventListener("click", (event) => {
     event.preventDefault();

@@ -34,7 +34,7 @@ class Gaussian:
 
 
 class Cheat(Gaussian):
-    """Gives a COCO photo's ground truth, with some segments dropped or moved."""
+    """Gives a COCO image's ground truth, with some segments dropped or moved."""
 
     takes, gives = "image", "segments"
 
@@ -59,7 +59,7 @@ class Cheat(Gaussian):
 
 
 class Blots(Gaussian):
-    """Pictures of coloured blots."""
+    """Generates images of coloured blots."""
 
     gives = "picture"
 
@@ -75,7 +75,7 @@ class Blots(Gaussian):
 
 
 class Redness:
-    """Scores no picture whose prompt says so."""
+    """Scores no image whose prompt says so."""
 
     takes, needs = "picture", {"prompt"}
     metrics = [Metric("redness", higher_is_better=False)]
