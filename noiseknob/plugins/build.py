@@ -15,11 +15,12 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from noiseknob.errors import UserError, one_line
 
 T = TypeVar("T")
-Spec = Mapping[str, Any]
+Spec = Mapping[str, Any]  # A class's dotted name under `TARGET`, and its keyword arguments.
 TARGET = "_target_"
 
 
 def unknown_key(key: str, known: Iterable[str]) -> UserError:
+    """Return an error for an unknown dotted key. It suggests the closest of the `known` names, or lists them all."""
     group, dot, name = key.rpartition(".")
     known = [option for option in known if option != TARGET]
     close = difflib.get_close_matches(name, known, n=1)
@@ -28,6 +29,7 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
 
 
 def target_of(group: str, spec: Spec) -> Callable[..., Any]:
+    """Import and return the class that the spec names, or raise UserError. `group` is the spec's key in messages."""
     try:
         target = pkgutil.resolve_name(spec[TARGET])
     except KeyError:
@@ -38,7 +40,7 @@ def target_of(group: str, spec: Spec) -> Callable[..., Any]:
             "folder or in --config-dir"
         ) from error
     if not callable(target):
-        raise UserError(f"{group}.{TARGET}={spec[TARGET]} is no class; name one, as in module.Class")
+        raise UserError(f"{group}.{TARGET}={spec[TARGET]} is not a class; name one, as in module.Class")
     return target
 
 
@@ -53,33 +55,43 @@ def targets_in(value: Any) -> Iterator[str]:
 
 @cache
 def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Return the target's parameters, with string annotations evaluated if possible."""
     try:
         return inspect.signature(target, eval_str=True).parameters
-    except NameError:  # An annotation that exists for type checkers alone.
+    except NameError:  # An annotation names something that is imported only for type checkers.
         return inspect.signature(target).parameters
 
 
 def annotations_of(target: Callable[..., Any]) -> dict[str, Any]:
+    """Return the annotation of each of the target's parameters, by name."""
     return {name: parameter.annotation for name, parameter in _parameters(target).items()}
 
 
 def is_open_ended(target: Callable[..., Any]) -> bool:
+    """Return whether the target takes `**kwargs`."""
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters(target).values())
 
 
 def is_unspecific(annotation: Any) -> bool:
+    """Return whether an annotation allows any value: it is missing, `Any`, `object` or an unevaluated string."""
     return annotation in (inspect.Parameter.empty, Any, object) or isinstance(annotation, str)
 
 
 def wants_text(annotation: Any) -> bool:
-    """Whether it asks for paths or strings alone: `Path | None` and `list[str]` do, and `int | str` does not."""
+    """Return whether an annotation allows only strings or paths.
+
+    `Path | None` and `list[str]` do, and `int | str` does not.
+    """
     if parts := [part for part in get_args(annotation) if part not in (NoneType, ...)]:
         return all(map(wants_text, parts))
     return annotation in (str, Path, os.PathLike)
 
 
 def as_text(value: Any) -> Any:
-    """Numbers as they are typed, for Hydra reads a folder named 2017 as one."""
+    """Return the value with all numbers and booleans in it as strings.
+
+    Hydra reads a folder named 2017 as a number, and this undoes that.
+    """
     if isinstance(value, list):
         return [as_text(item) for item in value]
     if isinstance(value, dict):
@@ -89,6 +101,7 @@ def as_text(value: Any) -> Any:
 
 @cache
 def _validator(annotation: Any) -> Callable[[Any], Any]:
+    """Return a function that converts a config value to the annotated type, or raises ValidationError."""
     if is_unspecific(annotation):
         return lambda value: value
     try:
@@ -99,14 +112,25 @@ def _validator(annotation: Any) -> Callable[[Any], Any]:
 
 
 def _absolute(value: Any) -> Any:
+    """Return a path, or each path in a list or tuple, as absolute with `~` expanded. Other values are unchanged."""
     if type(value) in (list, tuple):
         return type(value)(map(_absolute, value))
-    # Path's own expanduser raises on `~name`, if that is no user's.
+    # `Path.expanduser` raises on `~name` if there is no such user.
     return Path(os.path.expanduser(value)).absolute() if isinstance(value, Path) else value  # noqa: PTH111
 
 
 def arguments(group: str, target: Callable[..., Any], spec: Spec, also: Iterable[str] = ()) -> dict[str, Any]:
-    """The spec's values in the types that `target` asks for, with paths made absolute."""
+    """Return the spec's values as keyword arguments for `target`, in its annotated types and with absolute paths.
+
+    Args:
+        group: The spec's key, for messages.
+        target: The class or function to call.
+        spec: The values from the config.
+        also: Further keys to suggest for an unknown one.
+
+    Raises:
+        UserError: If a key is unknown, a value has the wrong type, or a required key is missing.
+    """
     parameters = _parameters(target)
     result = {}
     for key, value in spec.items():
@@ -126,6 +150,7 @@ def arguments(group: str, target: Callable[..., Any], spec: Spec, also: Iterable
 
 
 def construct(group: str, target: Callable[..., T], spec: Spec) -> T:
+    """Call `target` with the spec's checked values, after building nested specs. A ValueError becomes a UserError."""
     values = arguments(group, target, spec)
     nested = {key: build(f"{group}.{key}", v) for key, v in values.items() if isinstance(v, dict) and TARGET in v}
     try:
@@ -135,11 +160,12 @@ def construct(group: str, target: Callable[..., T], spec: Spec) -> T:
 
 
 def build(group: str, spec: Spec) -> Any:
+    """Import the class that the spec names, and return an instance made from the spec's values."""
     return construct(group, target_of(group, spec), spec)
 
 
 def off_default(target: Callable[..., Any], values: Spec) -> list[str]:
-    """The keys whose values are not those that `target` assumes."""
+    """Return the keys whose values differ from the target's defaults, or for which it has none."""
     defaults = {key: parameter.default for key, parameter in _parameters(target).items()}
     return [
         key
@@ -149,5 +175,8 @@ def off_default(target: Callable[..., Any], values: Spec) -> list[str]:
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    """A dataclass shows no more of an empty dict or list than that a factory makes it."""
+    """Return whether a value equals a parameter's default.
+
+    A dataclass shows a `default_factory` only as `<factory>`, which is taken to make an empty dict or list.
+    """
     return value in ({}, []) if repr(default) == "<factory>" else value == default

@@ -15,7 +15,7 @@ MAX_WORKERS = 256
 
 @dataclass(frozen=True)
 class Placement:
-    """The workers: a device for each."""
+    """The workers that run a point. `devices` has one entry for each worker."""
 
     devices: tuple[str, ...]
     threads: int  # In each worker.
@@ -23,24 +23,28 @@ class Placement:
 
     @property
     def kind(self) -> str:
+        """The type of device: `cpu`, `mps` or `cuda`."""
         return self.devices[0].partition(":")[0]
 
 
 def torch_is_cpu_only() -> bool:
+    """Return whether the installed torch has no CUDA support, without importing it."""
     return version("torch").endswith("+cpu") or sys.platform == "darwin"
 
 
 def compile_warning(outcome: str | None) -> str | None:
+    """Return a warning for the `compile` entry of `point.json`, or None if compiling worked or was not tried."""
     if outcome in (None, COMPILES):
         return None
     return (
         f"torch.compile failed ({outcome}), so sampling goes on without it, to the same results. "
-        "It needs gcc, g++ and Python's headers where it runs; runtime.compile=false skips the try."
+        "It needs gcc, g++ and Python's headers where it runs; runtime.compile=false skips the attempt."
     )
 
 
-def _gpus() -> int:
-    if torch_is_cpu_only():  # Spares a stored sweep the import.
+def _gpu_count() -> int:
+    """Return the number of CUDA devices that torch sees."""
+    if torch_is_cpu_only():  # A sweep whose results are all stored then never imports torch.
         return 0
     import torch
 
@@ -49,6 +53,8 @@ def _gpus() -> int:
 
 @dataclass(frozen=True)
 class Runtime:
+    """The `runtime` config group. `None` and `"auto"` leave a choice to noiseknob."""
+
     device: str = "auto"
     precision: Literal["auto", "half", "float32", "float16", "bfloat16"] = "auto"
     batch_size: int | None = None
@@ -62,21 +68,30 @@ class Runtime:
             raise ValueError(f"runtime.device must be auto, cpu, mps, cuda or cuda:N, not {self.device}")
         for key, limit in (("batch_size", 4096), ("workers", MAX_WORKERS), ("threads", 1024)):
             if getattr(self, key) is not None and not 1 <= getattr(self, key) <= limit:
-                raise ValueError(f"runtime.{key} must lie between 1 and {limit}, or be null for the machine's best")
+                raise ValueError(f"runtime.{key} must lie between 1 and {limit}, or be null to choose automatically")
 
     def placement(self, cpu_workers: int = 1) -> Placement:
-        """`cpu_workers` is how many processes the job could keep busy, if the user leaves that open."""
-        gpus = [f"cuda:{n}" for n in range(_gpus())] if self.device.startswith(("auto", "cuda")) else []
-        if self.device.startswith("cuda") and self.device not in (*gpus, *(["cuda"] if gpus else [])):
+        """Return the workers to use on this machine. Raise UserError if `device` names a GPU that torch does not see.
+
+        Args:
+            cpu_workers: How many CPU processes the job could keep busy. It applies if neither `workers` nor `threads`
+                is set.
+        """
+        gpus = [f"cuda:{n}" for n in range(_gpu_count())] if self.device.startswith(("auto", "cuda")) else []
+        gpu_choices = [*gpus, "cuda"] if gpus else []
+        if self.device.startswith("cuda") and self.device not in gpu_choices:
             raise UserError(f"runtime.device={self.device}, but torch sees {len(gpus)} GPUs; set runtime.device=auto")
         pool = {"auto": gpus or ["cpu"], "cuda": gpus}.get(self.device, [self.device])
-        usual = min(cpu_workers, cores()) if pool == ["cpu"] and self.threads is None else len(pool)
-        devices = tuple(pool[n % len(pool)] for n in range(self.workers or usual))
+        default_workers = min(cpu_workers, cores()) if pool == ["cpu"] and self.threads is None else len(pool)
+        devices = tuple(pool[n % len(pool)] for n in range(self.workers or default_workers))
         overlap = bool(gpus) if self.overlap == "auto" else self.overlap
         return Placement(devices, self.threads or max(1, cores() // len(devices)), 2 if overlap else 1)
 
     def precisions(self, placement: Placement) -> list[str]:
-        """In the order to try. float16 is the finer; bfloat16 has float32's range, which some schedules need."""
+        """Return the dtypes to try, in order.
+
+        float16 is more precise, but bfloat16 has the range of float32, which some schedules need.
+        """
         if self.precision == "half" or (self.precision == "auto" and placement.kind == "cuda"):
             return ["float16", "bfloat16"]
         return ["float32" if self.precision == "auto" else self.precision]

@@ -29,12 +29,16 @@ _PUBLISHED_SETTINGS = {
 
 @dataclass
 class Paths:
+    """The `paths` config group: the sweep's folder, and the store."""
+
     out: Path
     cache: Path
 
 
 @dataclass
 class Logger:
+    """The `logger` config group, for W&B."""
+
     mode: Literal["offline", "online", "disabled"] = "offline"
     project: str = "noiseknob"
     entity: str | None = None
@@ -42,7 +46,7 @@ class Logger:
 
 @dataclass
 class SweepConfig:
-    """What the user asked for."""
+    """A sweep as the user requested it, before `check_sweep` has checked it."""
 
     points: list[dict[str, Any]]  # Each has the config groups, and under "choices" the name chosen in each.
     typed: list[str]  # The keys that were overridden, in the order typed.
@@ -56,6 +60,7 @@ class SweepConfig:
 
 
 def _published(point: PointSpec, table: dict[str, Any]) -> dict[str, float]:
+    """Return the values of the point's metrics in the matching row of `experiment.published`, if there is one."""
     if any(point.choices[group] not in table.get(group, ()) for group in ("model", "dataset")):
         return {}
     for row in table["rows"]:
@@ -66,13 +71,15 @@ def _published(point: PointSpec, table: dict[str, Any]) -> dict[str, float]:
 
 
 def _notes(point: Point) -> list[str]:
+    """Return the data set's notes, and a warning if an image would be compared with itself."""
     notes = list(point.dataset.notes)
     if point.evaluator.needs_clean and not point.selection.haze:
         notes.append("With dataset.haze=0 an image is compared with itself; try dataset.haze=0.10.")
     return notes
 
 
-def _spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> PointSpec:
+def _point_spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> PointSpec:
+    """Return the point's entry for `sweep.json`."""
     if choices.get("schedule") == MODEL and point.schedule.name in TABLES:
         choices = choices | {"schedule": point.schedule.name}
     spec = PointSpec(
@@ -96,16 +103,23 @@ def _spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> PointSpe
 
 
 def _varies(key: str, points: list[PointSpec]) -> bool:
-    """A key that is set once is not swept, even if some of the swept choices lack it."""
+    """Return whether a key has several values among the points.
+
+    If the choice in its group is swept, points whose choice does not have the key are ignored.
+    """
     group, _, name = key.partition(".")
-    having = [point for point in points if not name or name.partition(".")[0] in point.config.get(group, ())]
-    if len({point.choices.get(group) for point in points}) == 1:
-        having = points
-    return len({repr(point.setting(key)) for point in having}) > 1
+    choice_is_swept = len({point.choices.get(group) for point in points}) > 1
+    if name and choice_is_swept:
+        points = [point for point in points if name.partition(".")[0] in point.config.get(group, ())]
+    return len({repr(point.setting(key)) for point in points}) > 1
 
 
 def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
-    """Raises UserError for anything wrong with any point. Writes nothing."""
+    """Check every point, and return the sweep without duplicate points. Nothing is written to its folder.
+
+    Raises:
+        UserError: If anything is wrong with any point.
+    """
     components.runs_in_jobs = sweep.launcher is not None
     configs = [components.normalise(config) for config in sweep.points]
     specs: dict[str, PointSpec] = {}
@@ -115,8 +129,8 @@ def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
         # Compute nodes are often offline, so for them every file must be on disk already.
         point.check(fetch=not (sweep.launcher and sweep.launcher.cluster == "slurm"))
         if not sweep.launcher and point.runtime.device.startswith("cuda"):
-            point.placement()
-        spec = _spec(point, given["choices"], sweep)
+            point.placement()  # Raises UserError if that GPU does not exist.
+        spec = _point_spec(point, given["choices"], sweep)
         specs.setdefault(spec.name, spec)
         notes += _notes(point)
 

@@ -1,4 +1,4 @@
-"""Predictions for single photos: a sweep whose data set is those photos, in a folder that is not kept."""
+"""Predicts on single images, by running a sweep on them in a temporary folder."""
 
 import os
 import tempfile
@@ -21,46 +21,57 @@ from noiseknob.run.runner import DataCheck, Runner
 from noiseknob.sweeps.folder import claim
 from noiseknob.sweeps.results import results_of
 
-PREDICTING = ("evaluator=none",)  # A photo has no labels, so the evaluator only holds the thresholds.
+PREDICTING = ("evaluator=none",)  # The images have no labels, so the evaluator only holds the thresholds.
 
 
 class ImagePrediction(NamedTuple):
+    """The output for the input image called `name`, under one point."""
+
     name: str
-    settings: dict[str, Any]  # Those that differ between the points.
+    settings: dict[str, Any]  # The point's values of the keys that differ between the points.
     point: Point
     output: NDArray[Any] | None  # None for a blanked image.
 
 
 def photo_files(files: dict[str, str]) -> PhotoSet:
-    """An item's id seeds its noise. It is the file's name, as in `dataset=folder`."""
+    """Return a data set of these files, given by name.
+
+    An item's id is its name, as in `dataset=folder`, so that it seeds the same noise.
+    """
     return PhotoSet({normal(name): Path(file) for name, file in files.items()}, None)
 
 
-def save_photo(photo: Any, folder: Path) -> tuple[str, Path]:
-    """The name and the file of a path, a PIL image or an array. The last two are written into `folder`."""
-    if isinstance(photo, str | os.PathLike):
-        path = Path(photo).expanduser()
+def save_photo(image: Any, folder: Path) -> tuple[str, Path]:
+    """Return a name and a file for an input image. Raise UserError if it is a missing file or an invalid array.
+
+    Args:
+        image: A path, a PIL image, or a uint8 array of the shape (rows, cols), (rows, cols, 3) or (rows, cols, 4).
+        folder: Where a PIL image or an array is written.
+    """
+    if isinstance(image, str | os.PathLike):
+        path = Path(image).expanduser()
         if not path.is_file():
             raise UserError(f"{path} is not a file; check the path")
         return path.name, path
-    if not isinstance(photo, Image.Image):
-        pixels = np.asarray(photo)
+    if not isinstance(image, Image.Image):
+        pixels = np.asarray(image)
         if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or not pixels.size:
             raise UserError(
-                f"the photo has the shape {pixels.shape} and the type {pixels.dtype}; give a path, a PIL image, or "
+                f"the image has the shape {pixels.shape} and the type {pixels.dtype}; give a path, a PIL image, or "
                 "uint8 of the shape (rows, cols, 3)"
             )
-        photo = Image.fromarray(pixels)
-    file = folder / "photo.tiff"  # Lossless and quick, in every mode. It is then read as any other photo.
-    ImageOps.exif_transpose(photo).save(file, compression="raw")
-    return Path(getattr(photo, "filename", "") or "photo.png").name, file
+        image = Image.fromarray(pixels)
+    file = folder / "photo.tiff"  # TIFF is lossless and fast in every mode. The file is then read like any other.
+    ImageOps.exif_transpose(image).save(file, compression="raw")
+    return Path(getattr(image, "filename", "") or "photo.png").name, file
 
 
-def _on_photos(config: dict[str, Any], photos: Mapping[str, Path], runner: Runner) -> dict[str, Any]:
-    files = {name: str(path.absolute()) for name, path in photos.items()}
+def _with_images(config: dict[str, Any], images: Mapping[str, Path], runner: Runner) -> dict[str, Any]:
+    """Return the config with these images as its data set. Raise UserError if its model does not take images."""
+    files = {name: str(path.absolute()) for name, path in images.items()}
     dataset = {TARGET: f"{__name__}.photo_files", "files": files, "haze": config["dataset"].get("haze", 0)}
     runtime = dict(config["runtime"])
-    if len(photos) == 1 and runtime.get("workers") is None:  # Another process would only cost its start.
+    if len(images) == 1 and runtime.get("workers") is None:  # Starting another process would only add time.
         runtime |= {"workers": 1, "overlap": False}
     config = config | {"dataset": dataset, "runtime": runtime}
     if "image" not in runner.components.model(runner.components.normalise(config)["model"]).takes:
@@ -68,14 +79,24 @@ def _on_photos(config: dict[str, Any], photos: Mapping[str, Path], runner: Runne
     return config
 
 
-def predictions(request: SweepConfig, photos: Mapping[str, Path], runner: Runner) -> Iterator[ImagePrediction]:
-    """For each point, and in it for each photo. `photos` maps names to files."""
+def predictions(request: SweepConfig, images: Mapping[str, Path], runner: Runner) -> Iterator[ImagePrediction]:
+    """Run the request's points on these images, and yield the predictions point by point.
+
+    Args:
+        request: The points to run. Of the `dataset` keys, only `dataset.haze` may be set.
+        images: The file of each input image, by name.
+        runner: Runs the points.
+
+    Raises:
+        UserError: If the request sets another `dataset` key or a launcher, or is otherwise invalid.
+        PointError: If a point fails.
+    """
     if others := [key for key in request.typed if key.partition(".")[0] == "dataset" and key != "dataset.haze"]:
-        raise UserError(f"{others[0]} does not apply, since the photos are the data set; remove it")
+        raise UserError(f"{others[0]} does not apply, since the images are the data set; remove it")
     if request.launcher:
-        raise UserError("hydra/launcher does not apply to single photos; remove it, or use `run dataset=folder`")
+        raise UserError("hydra/launcher does not apply to single images; remove it, or use `run dataset=folder`")
     with tempfile.TemporaryDirectory(prefix="noiseknob-") as folder:
-        configs = [_on_photos(config, photos, runner) for config in request.points]
+        configs = [_with_images(config, images, runner) for config in request.points]
         paths = Paths(Path(folder), request.paths.cache)
         sweep = check_sweep(replace(request, points=configs, paths=paths, controls=False), runner.components)
         points = [runner.components.point(spec.config) for spec in sweep.points]
@@ -84,13 +105,13 @@ def predictions(request: SweepConfig, photos: Mapping[str, Path], runner: Runner
             runner.run(sweep, sweep.points, data_check)
 
         varied = [key for key in sweep.swept if len({repr(spec.setting(key)) for spec in sweep.points}) > 1]
-        names = {normal(name): name for name in photos}
+        names = {normal(name): name for name in images}
         for point, result in zip(points, results_of(sweep), strict=True):
             if not result.finished:
                 failure = PointError(f"{sweep.label(result.point)} failed: {result.error()}")
                 failure.add_note((result.folder / "error.txt").read_text("utf-8"))
                 raise failure
             settings = {key: result.point.setting(key) for key in varied}
-            outputs = result.predictions(range(len(photos)))
+            outputs = result.predictions(range(len(images)))
             for id_, output in zip(result.scores.ids, outputs, strict=True):
                 yield ImagePrediction(names[id_], settings, point, None if output is None else np.array(output))

@@ -1,4 +1,4 @@
-"""What SLURM needs beyond submitit: a clean environment, its CPUs handed on, and job states without accounting."""
+"""What SLURM needs beyond submitit: a clean environment, the CPU count for srun, and job states without sacct."""
 
 import contextlib
 import os
@@ -11,22 +11,25 @@ from tqdm import tqdm
 
 from noiseknob.errors import one_line
 
-GONE = "unknown to SLURM"  # It forgets a job some minutes after its end, and a cancelled array task at once.
+GONE = "unknown to SLURM"  # SLURM forgets a job minutes after its end, and a cancelled array task at once.
 # From 22.05 to 23.11, srun does not take the job's --cpus-per-task, and binds the task to one CPU.
 _PASS_CPUS_ON = 'if [ -n "${SLURM_CPUS_PER_TASK:-}" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi'
 _JOB_VARIABLES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_")
-_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")  # submitit's `clean_env` drops these too.
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")  # Kept, unlike in submitit's `clean_env`.
 _OTHER_MEMORY_OPTIONS = {"mem", "mem_per_cpu", "mem_per_gpu"}
 
 
 def _sbatch_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the user set beyond Hydra's common keys, by their names with underscores."""
+    """Return the parameters and `additional_parameters` by sbatch's option names, with underscores for hyphens."""
     named = {key.removeprefix("slurm_"): value for key, value in parameters.items()}
     return named | {key.replace("-", "_"): value for key, value in named.get("additional_parameters", {}).items()}
 
 
-def completed(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """submitit's parameters. A preset's `mem_gb` yields to any other way to ask for memory: sbatch takes just one."""
+def submitit_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters to give submitit, with a setup line that passes the job's CPUs on to srun.
+
+    A preset's `mem_gb` is dropped if memory is requested in another way, since sbatch takes only one.
+    """
     result = {**parameters, "slurm_setup": [_PASS_CPUS_ON, *parameters.get("slurm_setup", ())]}
     if _OTHER_MEMORY_OPTIONS & _sbatch_options(parameters).keys():
         result.pop("mem_gb", None)
@@ -35,7 +38,10 @@ def completed(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def outside_any_job() -> Iterator[None]:
-    """A job inherits the environment. That of an interactive job would bind it to that job's CPUs and memory."""
+    """Hide the enclosing SLURM job's environment variables while the block runs.
+
+    A submitted job inherits the environment, and would be bound to an interactive job's CPUs and memory.
+    """
     names = [name for name in os.environ if name.startswith(_JOB_VARIABLES) and not name.startswith(_CLUSTER_VARIABLES)]
     hidden = {name: os.environ.pop(name) for name in names}
     try:
@@ -45,7 +51,10 @@ def outside_any_job() -> Iterator[None]:
 
 
 def squeue(*options: str, timeout: float | None = None) -> list[str]:
-    """Return the lines that squeue prints. Raise OSError if it fails. submitit asks sacct, which many clusters lack."""
+    """Return the lines that squeue prints. Raise OSError if it fails.
+
+    submitit asks sacct instead, which many clusters do not have.
+    """
     # A user's SQUEUE_PARTITION and the like would hide jobs, which would then seem to have ended.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     command = ["squeue", "--noheader", "--all", *options]
@@ -59,7 +68,7 @@ def squeue(*options: str, timeout: float | None = None) -> list[str]:
 
 
 class Queue:
-    """The states of one array's jobs."""
+    """Asks squeue for the states of one array's jobs."""
 
     def __init__(self, job_ids: list[str], parameters: Mapping[str, Any]) -> None:
         self._ids, self._warned = job_ids, False

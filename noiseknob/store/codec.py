@@ -1,4 +1,4 @@
-"""Results as bytes."""
+"""Converts results to and from the bytes that the store holds."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ from noiseknob.stats.metrics import SetScore
 
 
 def pack(output: NDArray[Any] | None) -> bytes:
-    """PNG where that is lossless, otherwise .npy, and nothing for a blanked image."""
+    """Return an array as PNG if it is 8-bit grey or RGB, and otherwise as .npy. None, a blanked image, gives `b""`."""
     if output is None:
         return b""
     file = io.BytesIO()
@@ -27,10 +27,12 @@ def pack(output: NDArray[Any] | None) -> bytes:
 
 
 def suffix(content: bytes) -> str:
+    """Return the file extension for a packed array: `.png` or `.npy`."""
     return ".png" if content.startswith(b"\x89PNG") else ".npy"
 
 
 def unpack(content: bytes) -> NDArray[Any]:
+    """Return the array that `pack` encoded. `content` must not be empty."""
     if suffix(content) == ".png":
         return np.asarray(Image.open(io.BytesIO(content), formats=["PNG"]))
     return np.load(io.BytesIO(content), allow_pickle=False)
@@ -48,19 +50,22 @@ def split_merged(content: bytes) -> tuple[bytes, bytes]:
 
 
 def to_json(value: Any) -> bytes:
+    """Return the value as JSON, with arrays as lists."""
     return json.dumps(value, default=lambda array: array.tolist()).encode()
 
 
 def vector_to_text(vector: Any) -> str:
-    """A quarter the size of the same numbers in JSON, and far quicker to read."""
+    """Return a vector as float32 in base64, which is a quarter the size of JSON numbers and much faster to read."""
     return base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
 
 
 def text_to_vector(text: str) -> NDArray[np.float32]:
+    """Return the vector that `vector_to_text` encoded."""
     return np.frombuffer(base64.b64decode(text), "<f4")
 
 
 def pack_set_scores(scores: Mapping[str, SetScore]) -> bytes:
+    """Return the scores of metrics over sets, with their influence arrays, as a safetensors file."""
     values = to_json({name: [score.value, score.reason] for name, score in scores.items()})
     influences = {
         f"{by}/{name}": np.ascontiguousarray(array, np.float64)
@@ -72,6 +77,7 @@ def pack_set_scores(scores: Mapping[str, SetScore]) -> bytes:
 
 
 def unpack_set_scores(content: bytes) -> dict[str, SetScore]:
+    """Return the scores that `pack_set_scores` encoded, by metric name."""
     arrays = load(content)
     return {
         name: SetScore(value, reason, arrays.get(f"item/{name}"), arrays.get(f"reference/{name}"))

@@ -1,4 +1,4 @@
-"""What the store holds, by model and stage, and how a part of it is deleted."""
+"""Lists what the store holds, by model and stage, and deletes parts of it."""
 
 import contextlib
 import os
@@ -12,68 +12,86 @@ from noiseknob.errors import UserError
 from noiseknob.files import read_json
 from noiseknob.store.cache import label_file, versioned_folder
 
-UNKNOWN = "unknown"  # The first release did not say whose a cache is.
+UNKNOWN = "unknown"  # Release 0.1.0 did not record which model a cache belongs to.
 SHARED = "shared"
 _SHARED_STAGES = ("features", "rechecks", "finished")
 _HASH = "[0-9a-f]{32}"
-_ABANDONED_SECONDS = 24 * 3600  # Until then a half-written file may be a running sweep's.
+_ABANDONED_SECONDS = 24 * 3600  # A newer half-written file may belong to a running sweep.
 
 
 @dataclass(frozen=True)
 class CacheUsage:
+    """The files of one cache in the store.
+
+    Attributes:
+        model: The model that it belongs to, or `SHARED` or `UNKNOWN`.
+        stage: The stage whose results it holds.
+        folder: The folder of its files.
+        label_file: The file that records its model and last use.
+        files: The size of each file, in bytes.
+        used: When a point last used it or wrote to it, as a Unix time.
+    """
+
     model: str
     stage: str
     folder: Path
-    about: Path
-    files: dict[Path, int]  # With their bytes.
-    used: float  # When a point last used it or wrote to it.
+    label_file: Path
+    files: dict[Path, int]
+    used: float
 
     @property
     def size(self) -> int:
         return sum(self.files.values())
 
     def delete(self) -> None:
-        """Only the files that were counted. A sweep that runs meanwhile makes again what it misses."""
+        """Delete the listed files, and the folder and its label if nothing else is left.
+
+        A sweep that is running at the same time recomputes what it then misses.
+        """
         for path in self.files:
             path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # It is not empty.
+        with contextlib.suppress(OSError):  # The folder is not empty.
             self.folder.rmdir()
-            self.about.unlink(missing_ok=True)
+            self.label_file.unlink(missing_ok=True)
 
 
 def caches(store: Path) -> Iterator[CacheUsage]:
-    """Links are not followed, and files that the store did not name are not its own."""
+    """Yield every cache that has files. Links are not followed, and files that the store did not name are ignored."""
     root = versioned_folder(store)
     for stage in _folders(root, "[a-z]+"):
         for folder in _folders(stage, _HASH):
-            about = label_file(folder)
+            label = label_file(folder)
             files = dict(_files(folder))
             times = [status.st_mtime for status in files.values()]
             if times:
-                used = max(*times, about.stat().st_mtime if about.exists() else 0)
+                used = max(*times, label.stat().st_mtime if label.exists() else 0)
                 sizes = {path: status.st_size for path, status in files.items()}
-                yield CacheUsage(_model(stage.name, about), stage.name, folder, about, sizes, used)
+                yield CacheUsage(_model(stage.name, label), stage.name, folder, label, sizes, used)
 
 
 def _folders(parent: Path, pattern: str) -> list[Path]:
+    """Return the subfolders whose names match the regular expression, without links to folders."""
     with contextlib.suppress(FileNotFoundError), os.scandir(parent) as entries:
         return [Path(e) for e in entries if e.is_dir(follow_symlinks=False) and re.fullmatch(pattern, e.name)]
     return []
 
 
 def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield each result file and each abandoned half-written file of a cache, with its status."""
     for path in folder.glob("*"):
         with contextlib.suppress(FileNotFoundError):
             status = path.lstat()
-            abandoned = time.time() - status.st_mtime > _ABANDONED_SECONDS
-            if re.fullmatch(rf"{_HASH}\.safetensors" + (rf"|\.{_HASH}\.partial" if abandoned else ""), path.name):
+            is_result = re.fullmatch(rf"{_HASH}\.safetensors", path.name)
+            is_old = time.time() - status.st_mtime > _ABANDONED_SECONDS
+            if is_result or (is_old and re.fullmatch(rf"\.{_HASH}\.partial", path.name)):
                 yield path, status
 
 
-def _model(stage: str, about: Path) -> str:
+def _model(stage: str, label: Path) -> str:
+    """Return the model that a cache's label file names, or `SHARED` or `UNKNOWN`."""
     if stage in _SHARED_STAGES:
         return SHARED
     try:
-        return str(read_json(about)["model"])
+        return str(read_json(label)["model"])
     except (UserError, OSError, KeyError, TypeError):
         return UNKNOWN

@@ -88,7 +88,7 @@ def test_compiled_sampling_is_equal_and_compiles_once(models, name):
     counters.clear()
     compiled = samples(model, engine, compile_=True)
     assert engine.compiler.outcome == "works"
-    if model.is_pipeline:  # Pictures of 8 bits.
+    if model.is_pipeline:  # Generated images have 8 bits.
         assert gap(compiled, eager) <= max(FLOAT32, 1e-3)
     else:
         assert np.abs(compiled - eager).max() <= FLOAT32 * np.abs(eager).max()
@@ -117,7 +117,7 @@ def test_a_sweep_with_overlap_in_half_precision_scores_as_on_the_cpu(run):
     assert result.column("pq") == pytest.approx(expected.column("pq"), abs=1.5)
 
 
-def test_pictures_are_made_on_the_device(run, sd, prompts):
+def test_images_are_generated_on_the_device(run, sd, prompts):
     result = run(*sd, *prompts, "evaluator=none", f"runtime.device={DEVICE}", "runtime.precision=half")
     pictures = [np.asarray(Image.open(path)) for path in (result.point() / "images").iterdir()]
     assert len(pictures) == 2
