@@ -1,4 +1,4 @@
-"""Turns an input image into a tensor."""
+"""Converts an input image to a tensor."""
 
 import numpy as np
 import torch
@@ -7,7 +7,10 @@ from PIL import Image
 from torch import Tensor
 
 
-def square_pixels(picture: NDArray[np.uint8], side: int, device: torch.device) -> Tensor:
-    """(1, 3, side, side) in [-1, 1], by Pillow's bicubic filter, with no crop or padding."""
-    resized = np.array(Image.fromarray(picture).resize((side, side), Image.Resampling.BICUBIC))
+def square_pixels(image: NDArray[np.uint8], side: int, device: torch.device) -> Tensor:
+    """Return the image as a float tensor (1, 3, side, side) with values in [-1, 1].
+
+    It is resized with Pillow's bicubic filter, without cropping or padding.
+    """
+    resized = np.array(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))
     return torch.from_numpy(resized).to(device).permute(2, 0, 1)[None] / 255 * 2 - 1

@@ -1,4 +1,4 @@
-"""Whether a model's text encoders read the whole of a prompt."""
+"""Detects prompts that are too long for a model's text encoders."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,14 +6,22 @@ from typing import Any
 
 
 class TokenLimits:
+    """A model's tokenizers, each with the number of tokens at which its prompts are truncated.
+
+    Args:
+        folders: The folder of each tokenizer.
+        max_sequence_length: The pipeline's argument of that name. It applies to every encoder but CLIP, whose length
+            is fixed.
+    """
+
     def __init__(self, folders: Iterable[Path], max_sequence_length: int | None = None) -> None:
-        """CLIP has a fixed length. Pipelines cut their other encoders' prompts at `max_sequence_length`."""
         from transformers import AutoTokenizer
 
         self._limits: dict[Any, Any] = {}
         for tokenizer in map(AutoTokenizer.from_pretrained, folders):
-            fixed = type(tokenizer).__name__.startswith("CLIP") or not max_sequence_length
-            self._limits[tokenizer] = tokenizer.model_max_length if fixed else max_sequence_length
+            has_fixed_length = type(tokenizer).__name__.startswith("CLIP") or not max_sequence_length
+            self._limits[tokenizer] = tokenizer.model_max_length if has_fixed_length else max_sequence_length
 
-    def cut(self, prompt: str) -> bool:
-        return any(len(tokenizer(prompt, verbose=False).input_ids) > n for tokenizer, n in self._limits.items())
+    def truncates(self, prompt: str) -> bool:
+        """Return whether the prompt is too long for any of the tokenizers."""
+        return any(len(tokenizer(prompt, verbose=False).input_ids) > limit for tokenizer, limit in self._limits.items())

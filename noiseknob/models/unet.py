@@ -1,4 +1,4 @@
-"""Readies a diffusers UNet for sampling."""
+"""Prepares a diffusers UNet for sampling."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ import torch
 
 
 def prepare_unet(unet: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Moves one tensor at a time, so that the host never holds a second copy of the weights."""
+    """Freeze the UNet, move it to the device and dtype, and return it. On CUDA, also apply `tune_layout`.
+
+    It is moved one tensor at a time, so that the host never holds a second copy of the weights.
+    """
     torch.nn.Module.to(unet.eval().requires_grad_(False), device, dtype)
     if device.type == "cuda":
         tune_layout(unet)
@@ -14,6 +17,9 @@ def prepare_unet(unet: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def tune_layout(unet: Any) -> None:
-    """One matrix product for query, key and value, and the layout that tensor cores read without transposing."""
+    """Fuse the UNet's query, key and value projections, and switch it to channels-last, in place.
+
+    Tensor cores read that layout without transposing.
+    """
     unet.fuse_qkv_projections()
     unet.requires_grad_(False).to(memory_format=torch.channels_last)

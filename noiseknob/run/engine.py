@@ -24,20 +24,33 @@ from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.loop import generators_of, item_noise, solve
 from noiseknob.sweeps.results import COMPILES
 
+T = TypeVar("T")
+Array = NDArray[Any]
+Arrays = dict[str, Array]  # A condition between stages: a tensor, or a tuple or dict of tensors, as named arrays.
+COMPILE_FROM_SECONDS = 600  # Compiling takes a few minutes, and pays off from about this much sampling.
+_MEMORY_SHARE = 0.7  # How much of a GPU's free memory a batch may take.
+_SINGLE, _BY_INDEX, _BY_NAME = "condition", "condition#", "condition."
+
 
 class Compiler:
-    """Runs functions through `torch.compile` while `wanted` is set, and without it once compiling has failed."""
+    """Runs functions through `torch.compile`, and falls back to eager mode once compiling has failed.
+
+    Attributes:
+        wanted: Whether to compile. The engine sets it before each batch.
+        outcome: None until compiling has been tried, and then `COMPILES` or the reason why it failed.
+    """
 
     def __init__(self) -> None:
         self.wanted = False
-        self.outcome: str | None = None  # Once compiling was tried: COMPILES, or why it failed.
+        self.outcome: str | None = None
 
     @property
     def on(self) -> bool:
+        """Whether compiling is wanted and has not failed."""
         return self.wanted and self.outcome in (None, COMPILES)
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, which runs compiled while the compiler is on. Each new shape compiles again."""
+        """Return a version of `function` that runs compiled while `on` is true. Each new shape compiles again."""
 
         @functools.cache
         def compiled() -> Callable[..., Any]:
@@ -53,9 +66,9 @@ class Compiler:
             except Exception as error:  # From torch, Triton, the C compiler or the cache's disk.
                 if out_of_memory(error):
                     raise
-                outcome = _cause(error)
+                outcome = _describe_compile_error(error)
             if outcome != COMPILES:
-                output = function(*arguments, **options)  # A fault of the network's own is raised here, as itself.
+                output = function(*arguments, **options)  # An error in the network itself is raised here, unchanged.
             self.outcome = outcome
             return output
 
@@ -63,32 +76,28 @@ class Compiler:
 
 
 def use_node_cache() -> None:
-    """Nodes that share one cache over NFS corrupt it, and TMPDIR may well be on NFS. A user's own choice stands.
+    """Give this machine its own folder for torch's compile cache, unless the user has chosen a folder.
 
-    That the variable is set tells nothing: importing `torch._dynamo` fills it with torch's default.
+    Nodes that share one cache over NFS corrupt it, and TMPDIR may be on NFS. A user's choice is recognised by the value
+    of TORCHINDUCTOR_CACHE_DIR, not by its presence, because importing `torch._dynamo` sets it to torch's default.
     """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    usual = Path(default_cache_dir())
-    current = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", usual))
-    if usual in (current, current.parent):  # A job may also inherit the folder of the node that submitted it.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(usual / socket.gethostname())
+    default = Path(default_cache_dir())
+    current = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default))
+    if default in (current, current.parent):  # A job may also inherit the folder of the node that submitted it.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(default / socket.gethostname())
 
 
-def _cause(error: Exception) -> str:
-    """A compiler's own complaint, if the message quotes one among its command lines."""
+def _describe_compile_error(error: Exception) -> str:
+    """Return one line on why compiling failed.
+
+    If the error quotes a compiler's output among its command lines, this is the compiler's own `error:` line.
+    """
     error = getattr(error, "inner_exception", error)
     lines = str(error).strip().splitlines() or [""]
-    complaint = next((line[line.index("error: ") :] for line in lines if " error: " in line), lines[0])
-    return f"{type(error).__name__}: {one_line(complaint)[:200]}"
-
-
-T = TypeVar("T")
-Array = NDArray[Any]
-Arrays = dict[str, Array]  # A condition between stages: a tensor, or a tuple or dict of tensors, as named arrays.
-COMPILE_FROM_SECONDS = 600  # Compiling takes a few minutes, and pays off from about this much sampling.
-_MEMORY_SHARE = 0.7  # How much of a GPU's free memory a batch may take.
-_SINGLE, _BY_INDEX, _BY_NAME = "condition", "condition#", "condition."
+    message = next((line[line.index("error: ") :] for line in lines if " error: " in line), lines[0])
+    return f"{type(error).__name__}: {one_line(message)[:200]}"
 
 
 class OutOfMemory(PointError):

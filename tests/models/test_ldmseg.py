@@ -46,7 +46,7 @@ def made(tmp_path_factory):
     return SimpleNamespace(folder=folder, overrides=save_ldmseg(folder))
 
 
-def a_photo():
+def an_input_image():
     return np.asarray(Image.effect_mandelbrot((120, 90), (-2, -1, 1, 1), 50).convert("RGB")) * np.uint8([1, 3, 7])
 
 
@@ -115,7 +115,7 @@ def plain_ids(folder, latents, size, count_th):
 @pytest.mark.parametrize(("lam", "gpu_layout"), [(1.0, False), (1.3, False), (1.3, True)])
 @torch.no_grad()
 def test_sampling_follows_the_published_recipe(made, lam, gpu_layout):
-    engine, photo = engine_of(made.folder, side=SIDE), a_photo()
+    engine, photo = engine_of(made.folder, side=SIDE), an_input_image()
     if gpu_layout:
         tune_layout(engine.loaded.unet)
     latents = sampled(engine, [engine.encode(photo)["condition"]] * 2, Schedule(lam=lam), 10)
@@ -127,12 +127,12 @@ def test_sampling_follows_the_published_recipe(made, lam, gpu_layout):
 @torch.no_grad()
 def test_id_maps_follow_the_published_recipe(run, made, tmp_path, count_th):
     (tmp_path / "photos").mkdir()
-    Image.fromarray(a_photo()).save(tmp_path / "photos/a.png")
+    Image.fromarray(an_input_image()).save(tmp_path / "photos/a.png")
     settings = ["dataset=folder", "dataset.root=photos", "evaluator=none", f"evaluator.count_th={count_th}"]
     result = run(*made.overrides, *settings, "sampler.noise=shared", "schedule.lam=1.3")
     with zipfile.ZipFile(result.point() / "predictions.zip") as archive:
         ids = np.asarray(Image.open(archive.open("000000.png")))
-    expected = plain_ids(made.folder, plain_latents(made.folder, a_photo(), 1.3, 4), (90, 120), count_th)
+    expected = plain_ids(made.folder, plain_latents(made.folder, an_input_image(), 1.3, 4), (90, 120), count_th)
     assert len(np.unique(expected)) > 2
     assert (ids != expected).sum() <= 5
 
@@ -182,7 +182,7 @@ def test_id_maps_and_pq_are_the_official_ones(run, cli, tiny, folder, reference)
             assert [float(row[m]) / 100 for m in ("pq", "sq", "rq")] == pytest.approx(
                 [expected[m] for m in ("pq", "sq", "rq")], abs=1e-3
             )
-        # The two roots hold the same photos: the second run only scores, and the first encodes each photo once.
+        # The two roots hold the same images: the second run only scores, and the first encodes each image once.
         assert (result.work("encoded"), result.work("sampled")) == ((2, 10) if "matched" in key else (0, 0))
 
     assert cli("export", result.folder).status == 0
@@ -267,7 +267,7 @@ def test_changed_weights_or_size_are_never_served_from_the_store(run, made, tmp_
     assert run(*moved).work("encoded") == 1
 
 
-def test_a_large_photo_is_segmented_at_its_own_size(run, made, tmp_path):
+def test_a_large_image_is_segmented_at_its_own_size(run, made, tmp_path):
     (tmp_path / "photos").mkdir()
     Image.effect_mandelbrot((1500, 1100), (-2, -1, 1, 1), 50).save(tmp_path / "photos/a.jpg")
     result = run(*made.overrides, "dataset=folder", "dataset.root=photos", "evaluator=none", "sampler.steps=1")

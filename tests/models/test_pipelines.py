@@ -14,7 +14,7 @@ from tiny_pipelines import BLOCKS, original_weights, save_kohya_lora, saved, set
 from tiny_sd import save_pipeline
 
 import noiseknob
-from noiseknob.models.pipelines.cpu import tune_for_cpu
+from noiseknob.models.pipelines.cpu import optimize_for_cpu
 from noiseknob.models.pipelines.model import Marigold
 from noiseknob.sampling.loop import generators_of
 from noiseknob.sampling.plan import Sampler
@@ -44,7 +44,7 @@ def gap(first, second):
 
 
 @pytest.mark.parametrize("name", ["sd2", "sdxl", "sd3", "flux", pytest.param("pixart", marks=slow)])
-def test_pictures_are_the_stock_pipelines_at_rest_and_under_rescale(run, prompts, name):
+def test_images_are_the_stock_pipelines_by_default_and_under_rescale(run, prompts, name):
     options = {"use_resolution_binning": False} if name == "pixart" else {}
     settings = [*model(saved(name)), "model.image_size=16", *(f"+model.options.{k}={v}" for k, v in options.items())]
     result = run("-m", *settings, *prompts, *SHARED, "schedule.lam=1,1.2", "runtime.batch_size=2")
@@ -120,7 +120,7 @@ def test_guidance_size_and_options_reach_the_call(run, prompts):
     assert gap(pictures(result), [picture(pipe, row["group"], **settings) for row in result.scores()]) <= 1
 
 
-def test_blanked_pictures_and_cut_prompts_are_counted(run, tmp_path):
+def test_blanked_images_and_cut_prompts_are_counted(run, tmp_path):
     (tmp_path / "p.txt").write_text("a cat\n" + "a dog " * 30)
     prompts = ["dataset=prompts", "dataset.root=p.txt", "evaluator=none"]
     save_pipeline(tmp_path / "strict", flag_above=-2)
@@ -150,7 +150,7 @@ def test_a_lora_is_applied_and_keys_the_store(run, prompts):
     assert gap(pictures(muted), pictures(run(*settings))) <= 1
 
 
-def test_one_checkpoint_file_gives_the_folders_pictures(run, prompts):
+def test_one_checkpoint_file_gives_the_folders_images(run, prompts):
     save_file(original_weights(), "one.safetensors")
     torch.save({"state_dict": original_weights(), "global_step": 3}, "one.ckpt")
     settings = [*prompts, *SHARED, "dataset.limit=1"]
@@ -167,7 +167,7 @@ def test_a_moved_copy_finds_its_samples_and_changed_weights_do_not(run):
     assert run(*model("copy"), *SEEDS, "evaluator=none").work("sampled") == 2
 
 
-def test_marigold_is_the_stock_pipeline_on_photos_of_any_size():
+def test_marigold_is_the_stock_pipeline_on_images_of_any_size():
     random = np.random.default_rng(0)
     photos = [random.integers(256, size=(20, side, 3), dtype=np.uint8) for side in (30, 17, 30)]
     loaded, pipe = Marigold(str(saved("marigold"))).load(torch.device("cpu"), torch.float32), stock(saved("marigold"))
@@ -192,5 +192,5 @@ def test_the_layers_for_a_cpu_compute_the_same(dtype, tolerance):
     unet = diffusers.UNet2DModel(**blocks, **BLOCKS, attention_head_dim=None, mid_block_scale_factor=2)
     x = torch.randn(1, 3, 36, 30)
     expected = unet.requires_grad_(False)(x, 5).sample
-    tune_for_cpu(torch.nn.Module.to(unet, dtype=dtype, memory_format=torch.channels_last))
+    optimize_for_cpu(torch.nn.Module.to(unet, dtype=dtype, memory_format=torch.channels_last))
     assert (unet(x.to(dtype), 5).sample - expected).abs().max() < tolerance

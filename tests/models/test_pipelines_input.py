@@ -17,7 +17,7 @@ from samples import edit_json
 from tiny_pipelines import original_weights, save_lora, saved, settings_only, with_scheduler
 
 from noiseknob.files import digest
-from noiseknob.models.pipelines.checks import REQUIRED, parameters_in_source, parameters_of
+from noiseknob.models.pipelines.checks import REQUIRED, call_parameters, call_parameters_from_source
 
 pytestmark = pytest.mark.usefixtures("no_page")
 SEEDS = ["dataset=seeds", "dataset.limit=1"]
@@ -68,13 +68,13 @@ def test_one_step_of_marigold_from_zero_snr_is_refused(run):
     run(*settings, f"model.base={saved('sd2')}", ok=False).refused("StableDiffusionPipeline", "model=marigold")
 
 
-def test_an_unknown_scheduler_runs_at_rest_and_takes_no_knob(run, refused, prompts):
+def test_an_unknown_scheduler_runs_at_the_defaults_and_takes_no_knob(run, refused, prompts):
     folder = with_scheduler("sd2", "IPNDM")
     refused(folder, "schedule.lam=1.1", "schedule.lam=1.1", "IPNDMScheduler")
     assert run("model=diffusers", f"model.base={folder}", *prompts, "evaluator=none").work("sampled") == 2
 
 
-def test_a_pipeline_that_needs_a_picture_says_so(refused):
+def test_a_pipeline_that_needs_an_input_image_says_so(refused):
     shutil.copytree(saved("sd2"), "copy")
     edit_json(Path("copy/model_index.json"), lambda index: index.update(_class_name="StableDiffusionImg2ImgPipeline"))
     refused("copy", "", "Img2Img", "`image`")
@@ -112,7 +112,7 @@ def test_a_class_that_we_have_never_seen_works_or_is_refused_with_the_reason(run
 
 @pytest.mark.parametrize("name", ["StableDiffusionXL", "Flux", "DDPM", "MarigoldDepth", "PixArtSigma", "DiT"])
 def test_the_source_shows_the_same_arguments_as_the_class(name):
-    read, real = parameters_in_source(f"{name}Pipeline"), parameters_of(getattr(diffusers, f"{name}Pipeline"))
+    read, real = call_parameters_from_source(f"{name}Pipeline"), call_parameters(getattr(diffusers, f"{name}Pipeline"))
     assert [(key, read[key] is REQUIRED) for key in read] == [(key, real[key] is REQUIRED) for key in real]
     assert read.get("max_sequence_length") == real.get("max_sequence_length")
 
@@ -156,7 +156,7 @@ def test_incomplete_weights_are_refused(refused):
     refused("copy", "", "vocabulary in tokenizer/")
     save_file({key: value for key, value in original_weights().items() if "final" not in key}, "part.safetensors")
     refused("part.safetensors", f"model.config={settings_only('settings')}", "part.safetensors", "lacks")
-    refused(save_lora("sd2", Path("lora")), "", "no whole checkpoint", "model.lora")
+    refused(save_lora("sd2", Path("lora")), "", "not a complete checkpoint", "model.lora")
     refused("lost.safetensors", "", "no such file")
     refused(".", "", "model_index.json")
 

@@ -1,4 +1,4 @@
-"""A user's class is checked once, at the door, and the model owns its noise levels."""
+"""A user's class is checked once, before it is used, and the model owns its noise levels."""
 
 import itertools
 import json

@@ -15,7 +15,7 @@ import noiseknob
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
-def test_pictures_are_those_of_diffusers_own_pipeline(run, prompts, tmp_path, no_page, prediction):
+def test_images_are_those_of_diffusers_own_pipeline(run, prompts, tmp_path, no_page, prediction):
     model = save_pipeline(tmp_path / "sd", prediction)
     result = run(
         "-m", *model, *prompts, "evaluator=none", "schedule.lam=1,1.2", "sampler.noise=shared", "sampler.steps=10"

@@ -65,10 +65,10 @@ def test_lam_1_is_diffusers_ddim(prediction, eta):
     torch.testing.assert_close(sample(toy, Schedule(), sampler, prediction=prediction), x, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("rest", [{"eps_scale": 1.0}, {"tsr_k": 1.0}, {"apply": "x0"}, {"t_min": 200, "t_max": 600}])
-def test_a_knob_at_rest_is_exactly_the_baseline(rest):
-    assert torch.equal(sample(toy, Schedule(**rest)), sample(toy, Schedule()))
-    assert schedule_key(Schedule(**rest)) == schedule_key(Schedule())
+@pytest.mark.parametrize("default", [{"eps_scale": 1.0}, {"tsr_k": 1.0}, {"apply": "x0"}, {"t_min": 200, "t_max": 600}])
+def test_a_knob_at_its_default_is_exactly_the_baseline(default):
+    assert torch.equal(sample(toy, Schedule(**default)), sample(toy, Schedule()))
+    assert schedule_key(Schedule(**default)) == schedule_key(Schedule())
 
 
 @pytest.mark.parametrize("seed", range(12))

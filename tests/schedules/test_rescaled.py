@@ -8,7 +8,7 @@ import torch
 from noiseknob.sampling.loop import solve
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
-from noiseknob.schedules.rescale import RescaledScheduler, rebuilt, scheduler_traits
+from noiseknob.schedules.rescale import RescaledScheduler, rebuild_scheduler, scheduler_traits
 
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "timestep_spacing": "trailing"}
 SCHEDULERS = {
@@ -31,7 +31,7 @@ def network(x, t):
 
 
 def rescaled(plain, schedule):
-    scheduler = rebuilt(plain)
+    scheduler = rebuild_scheduler(plain)
     RescaledScheduler(scheduler, scheduler_traits(plain), schedule)
     return scheduler
 

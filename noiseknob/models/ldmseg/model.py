@@ -23,6 +23,14 @@ BASE = HubFiles(
 
 @dataclass
 class LDMSeg:
+    """The pretrained LDMSeg segmenter.
+
+    Attributes:
+        checkpoint: The official `ldmseg.pt`, which has the UNet and the label decoder.
+        base: The folder or Hub id of Stable Diffusion, for the image VAE and the UNet's config.
+        image_size: The side to which input images are resized.
+    """
+
     checkpoint: Path
     base: str = BASE.default
     image_size: int = 512

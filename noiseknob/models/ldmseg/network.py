@@ -1,4 +1,4 @@
-"""LDMSeg's three networks, built on diffusers' classes and filled from the official checkpoint."""
+"""LDMSeg's three networks, built from diffusers' classes, with the weights of the official checkpoint."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,13 +20,16 @@ from noiseknob.models.masks import Masks
 from noiseknob.models.pixels import square_pixels
 from noiseknob.models.unet import prepare_unet
 
-LATENT_SCALE = 0.18215  # Of both the image latents and the label latents.
+LATENT_SCALE = 0.18215  # For both the image latents and the label latents.
 # The trainer's best_model.pt also holds its PQ, as a NumPy scalar. NumPy 1 and 2 pickle that under these names.
 _NUMPY_SCALAR = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype")
 
 
 def build_unet(config: Mapping[str, Any]) -> Any:
-    """Stable Diffusion's UNet without cross attention. It reads the latents, the image and the last `x0`."""
+    """Build Stable Diffusion's UNet without cross attention.
+
+    Its 12 input channels are the noisy latents, the image's latents and the previous step's `x0`.
+    """
     unet = UNet2DConditionModel.from_config({**config, "in_channels": 12})
     for block in unet.modules():
         if isinstance(block, BasicTransformerBlock):
@@ -35,12 +38,18 @@ def build_unet(config: Mapping[str, Any]) -> Any:
 
 
 class ChannelNorm(nn.LayerNorm):
+    """Layer normalisation over the channels of a (batch, channels, rows, cols) tensor."""
+
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x.movedim(1, -1), self.normalized_shape, self.weight, self.bias, self.eps).movedim(-1, 1)
 
 
 def build_decoder(first: int = 256, second: int = 256, third: int = 256, labels: int = 128) -> nn.Sequential:
-    """Latents to logits at 4 times their size. The positions are those of the checkpoint's `decoder.N` keys."""
+    """Build the label decoder, which maps latents to logits at 4 times their size.
+
+    The arguments are the output channels of its four convolutions. The layers' indices match the checkpoint's
+    `decoder.N` keys.
+    """
     return nn.Sequential(
         nn.Conv2d(4, first, 3, padding=1),
         nn.Identity(),
@@ -56,8 +65,8 @@ def build_decoder(first: int = 256, second: int = 256, third: int = 256, labels:
     )
 
 
-class _Unread:
-    """Takes the place of a pickled object that inference does not need, so that none of its code runs."""
+class _IgnoredObject:
+    """A placeholder for a pickled object that inference does not need, so that none of that object's code runs."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -67,23 +76,31 @@ class _Unread:
 
 
 def read_checkpoint(checkpoint: Path) -> dict[str, Any]:
-    with torch.serialization.safe_globals([(_Unread, name) for name in _NUMPY_SCALAR]):
+    """Return the checkpoint's content, memory-mapped on the CPU, without running any pickled code."""
+    with torch.serialization.safe_globals([(_IgnoredObject, name) for name in _NUMPY_SCALAR]):
         return torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
 
 
-def _open(checkpoint: Path, unet_config: Path) -> tuple[Any, nn.Sequential]:
-    """The networks' weights are the file's own mapped pages: nothing is initialised or copied."""
+def _load_networks(checkpoint: Path, unet_config: Path) -> tuple[Any, nn.Sequential]:
+    """Return the UNet and the label decoder. Raise UserError if the checkpoint does not fit them.
+
+    Their weights are memory-mapped from the file, so nothing is initialised or copied.
+    """
     config = read_json(unet_config)
     try:
         state = read_checkpoint(checkpoint)
-        weights = {key: value for key, value in state["unet"].items() if not key.startswith("new_conv.")}
-        labels = {k.removeprefix("decoder."): v for k, v in state["vae_semseg"].items() if k.startswith("decoder.")}
+        unet_weights = {key: value for key, value in state["unet"].items() if not key.startswith("new_conv.")}
+        decoder_weights = {
+            name.removeprefix("decoder."): tensor
+            for name, tensor in state["vae_semseg"].items()
+            if name.startswith("decoder.")
+        }
         with torch.device("meta"):
             unet = build_unet(config)
-            decoder = build_decoder(*(len(labels[f"{layer}.bias"]) for layer in (0, 2, 5, 10)))
-        unet.load_state_dict(weights, assign=True)
-        decoder.load_state_dict(labels, assign=True)
-    except Exception as error:  # A foreign file can fail in any of these steps, in many ways.
+            decoder = build_decoder(*(len(decoder_weights[f"{layer}.bias"]) for layer in (0, 2, 5, 10)))
+        unet.load_state_dict(unet_weights, assign=True)
+        decoder.load_state_dict(decoder_weights, assign=True)
+    except Exception as error:  # Another model's file can fail in any of these steps, in many ways.
         raise UserError(
             f"{checkpoint} is not an LDMSeg checkpoint that fits {unet_config} ({one_line(error)[:160]}); "
             f"check model.base, or {HINT}"
@@ -92,10 +109,12 @@ def _open(checkpoint: Path, unet_config: Path) -> tuple[Any, nn.Sequential]:
 
 
 class LDMSegNetwork:
+    """LDMSeg's image encoder, UNet and label decoder on a device."""
+
     def __init__(self, checkpoint: Path, base: Path, side: int, device: torch.device, dtype: torch.dtype) -> None:
-        unet, decoder = _open(checkpoint, base / "unet/config.json")
+        unet, decoder = _load_networks(checkpoint, base / "unet/config.json")
         self.unet = prepare_unet(unet, device, dtype)
-        # Always float32: it is a thousandth of the work, and latents can be too large for float16.
+        # The decoder stays in float32: it is a thousandth of the work, and latents can be too large for float16.
         self.decoder = decoder.requires_grad_(False).to(device, torch.float32)
         self.vae = load_component(AutoencoderKL, base / "vae", torch_dtype=dtype)
         self.vae.decoder = None
@@ -104,8 +123,8 @@ class LDMSegNetwork:
         reduction = 2 ** (len(self.vae.config.block_out_channels) - 1)
         self.latent_shape = (4, side // reduction, side // reduction)
 
-    def encode(self, picture: Picture) -> Tensor:
-        pixels = square_pixels(picture, self.side, self.device).to(self.dtype)
+    def encode(self, image: Picture) -> Tensor:
+        pixels = square_pixels(image, self.side, self.device).to(self.dtype)
         return self.vae.encode(pixels).latent_dist.mean[0].float() * LATENT_SCALE
 
     def denoise(self, x: Tensor, t: Tensor, condition: Tensor, x0_prev: Tensor) -> Tensor:

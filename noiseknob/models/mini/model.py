@@ -15,6 +15,8 @@ WEIGHTS = Path(__file__).with_name("weights.safetensors")
 
 @dataclass
 class Mini:
+    """The embedded segmenter, which needs no download."""
+
     checkpoint: Path | None = None  # Weights from scripts/train_mini.py, in place of the embedded ones.
 
     takes: ClassVar = "image"

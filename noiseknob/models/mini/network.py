@@ -18,38 +18,43 @@ from noiseknob.schedules.tables import scaled_linear
 
 BITS = 4  # A label latent is the 4 bits of the segment id, averaged over 4×4 pixels.
 LATENT_SCALE = 0.5
-LATENT_SIZE = 16
+LATENT_SIZE = 16  # The side of the latent grid. One position in it is called a cell.
 EMBEDDING, FEATURES = 12, 20  # The channels of an image's encoding.
-_TIME = 64
+_TIME_WIDTH = 64  # The width of the timestep embedding.
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, stride, padding=1)
 
 
-def _tokens(grid: Tensor) -> Tensor:
+def _to_tokens(grid: Tensor) -> Tensor:
+    """Reshape (batch, channels, rows, cols) to (batch, cells, channels)."""
     return grid.permute(0, 2, 3, 1).flatten(1, 2)
 
 
-def _grid(tokens: Tensor, like: Tensor) -> Tensor:
+def _to_grid(tokens: Tensor, like: Tensor) -> Tensor:
+    """Reshape (batch, cells, channels) to (batch, channels, rows, cols), with the rows and columns of `like`."""
     return tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
 
 
 def affinity(encoding: Tensor) -> Tensor:
-    """Log-likelihood (batch, cells, cells) that two cells share a segment: minus their squared distance."""
-    points = _tokens(encoding[:, :EMBEDDING])
+    """Return the log-likelihood (batch, cells, cells) that two cells are in the same segment.
+
+    It is minus the squared distance between their embeddings.
+    """
+    points = _to_tokens(encoding[:, :EMBEDDING])
     norms, ones = points.square().sum(-1, keepdim=True), torch.ones_like(points[..., :1])
     return torch.cat([2 * points, -norms, -ones], -1) @ torch.cat([points, ones, norms], -1).mT
 
 
 class Residual(nn.Module):
-    """Two convolutions around a skip; `time` scales and shifts between them."""
+    """A residual block of two convolutions. If `timed`, the time embedding scales and shifts between them."""
 
     def __init__(self, width: int, timed: bool = False) -> None:
         super().__init__()
         self.norm = nn.GroupNorm(4, width)
         self.first, self.second = _conv(width, width), nn.Conv2d(width, width, 1)
-        self.film = nn.Linear(_TIME, 2 * width) if timed else None
+        self.film = nn.Linear(_TIME_WIDTH, 2 * width) if timed else None
 
     def forward(self, x: Tensor, time: Tensor | None = None) -> Tensor:
         h = self.first(self.norm(x))
@@ -60,18 +65,23 @@ class Residual(nn.Module):
 
 
 class Attention(nn.Module):
+    """A residual block of two-headed self-attention over all cells."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(_tokens(x))).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        return x + _grid(self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)), x)
+        q, k, v = self.qkv(self.norm(_to_tokens(x))).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        return x + _to_grid(self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)), x)
 
 
 class ImageEncoder(nn.Module):
-    """(3, 64, 64) in [-1, 1] to (32, 16, 16): a grouping embedding, then free features."""
+    """Encodes images (batch, 3, 64, 64) in [-1, 1] as (batch, 32, 16, 16).
+
+    The first `EMBEDDING` channels group the cells into segments, through `affinity`. The others are free features.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,7 +107,7 @@ class Denoiser(nn.Module):
     def __init__(self, width: int = 48, deep: int = 64) -> None:
         super().__init__()
         self.register_buffer("alpha_bar", torch.tensor(scaled_linear(), dtype=torch.float32), persistent=False)
-        self.time = nn.Sequential(nn.Linear(16, _TIME), nn.SiLU(), nn.Linear(_TIME, _TIME), nn.SiLU())
+        self.time = nn.Sequential(nn.Linear(16, _TIME_WIDTH), nn.SiLU(), nn.Linear(_TIME_WIDTH, _TIME_WIDTH), nn.SiLU())
         self.stem = nn.Conv2d(5 * BITS + 1 + FEATURES, width, 1)
         self.blocks = nn.ModuleList(Residual(w, timed=True) for w in (width, deep, deep, width, width))
         self.down, self.up = nn.Conv2d(width, deep, 2, 2), nn.ConvTranspose2d(deep, width, 2, 2)
@@ -111,25 +121,27 @@ class Denoiser(nn.Module):
         phase = torch.logit(a.view(-1, 1)) * 2.0 ** torch.linspace(-3, 1.5, 8, device=x.device)
         time = self.time(torch.cat([phase.sin(), phase.cos()], 1))
 
-        together = affinity(encoding).clamp(-30, 0).exp()  # The floor keeps slow denormal numbers out.
-        cells = together.sum(-1, keepdim=True)
+        same_segment = affinity(encoding).clamp(-30, 0).exp()  # The clamp avoids slow denormal numbers.
+        segment_size = same_segment.sum(-1, keepdim=True)
         inputs = torch.cat([x / variance.sqrt(), x0_prev / LATENT_SCALE], 1)
-        sums, cells_grid = _grid(together @ _tokens(inputs), x), _grid(cells, x)
+        sums, size_grid = _to_grid(same_segment @ _to_tokens(inputs), x), _to_grid(segment_size, x)
         # If the grouping were right, this would be the posterior mean of each bit.
         bits = torch.tanh(sums[:, :BITS] * (LATENT_SCALE * (a * variance).sqrt() / (1 - a)))
-        h = torch.cat([inputs, sums / cells_grid, bits, cells_grid.log() / 2 - 1.5, encoding[:, EMBEDDING:]], 1)
+        h = torch.cat([inputs, sums / size_grid, bits, size_grid.log() / 2 - 1.5, encoding[:, EMBEDDING:]], 1)
 
         h = self.blocks[0](self.stem(h.contiguous(memory_format=torch.channels_last)), time)
         low = self.attention[0](self.blocks[1](self.down(h), time))
         h = h + self.up(self.blocks[2](self.attention[1](low), time))
         h = self.blocks[3](h, time)
-        h = h + _grid(self.shared(together @ self.share(_tokens(h)) / cells), h)
+        h = h + _to_grid(self.shared(same_segment @ self.share(_to_tokens(h)) / segment_size), h)
         residual = self.out(self.blocks[4](h, time)) - bits * ((1 - a) / variance).sqrt()
         # The first term is the best guess for Gaussian latents, so the network's target has unit scale.
         return (1 - a).sqrt() / variance * x + (a * LATENT_SCALE**2 / variance).sqrt() * residual
 
 
 class MiniNetwork(nn.Module):
+    """The three networks in one module, as they are trained and saved."""
+
     def __init__(self) -> None:
         super().__init__()
         self.encoder = ImageEncoder()
@@ -146,6 +158,8 @@ class MiniNetwork(nn.Module):
 
 
 class MiniSegmenter:
+    """The trained networks on a device."""
+
     latent_shape = (BITS, LATENT_SIZE, LATENT_SIZE)
 
     def __init__(self, weights: Path, device: torch.device, dtype: torch.dtype) -> None:
@@ -154,12 +168,12 @@ class MiniSegmenter:
             self.net.load_state_dict(load_file(weights))
         except (SafetensorError, RuntimeError) as error:
             raise UserError(
-                f"{weights} is not a whole output of scripts/train_mini.py; check model.checkpoint"
+                f"{weights} is damaged, or was not written by scripts/train_mini.py; check model.checkpoint"
             ) from error
         self.net.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def encode(self, picture: Picture) -> Tensor:
-        return self.net.encoder(square_pixels(picture, SIZE, self.device))[0]
+    def encode(self, image: Picture) -> Tensor:
+        return self.net.encoder(square_pixels(image, SIZE, self.device))[0]
 
     def denoise(self, x: Tensor, t: Tensor, condition: Tensor, x0_prev: Tensor) -> Tensor:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):

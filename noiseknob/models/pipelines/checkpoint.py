@@ -1,4 +1,4 @@
-"""Reads a single checkpoint file, and tells which pipeline it belongs to."""
+"""Reads a single-file checkpoint, and finds out which pipeline it belongs to."""
 
 import pickle
 from pathlib import Path
@@ -13,6 +13,10 @@ from noiseknob.hub import PICKLED
 
 
 def read_weights(key: str, path: Path) -> dict[str, Any]:
+    """Return the state dict in a safetensors or PyTorch file, without running any pickled code.
+
+    Raises UserError, which names the config key `key`, if the file cannot be read.
+    """
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -20,17 +24,17 @@ def read_weights(key: str, path: Path) -> dict[str, Any]:
         return dict(weights.get("state_dict", weights))
     except pickle.UnpicklingError as error:
         raise UserError(f"{key}={path} {PICKLED}") from error
-    except Exception as error:  # Each file format has errors of its own.
+    except Exception as error:  # Each file format raises its own exception types.
         raise UserError(f"{key}={path} cannot be read ({one_line(error)[:200]}); download it again") from error
 
 
-def family(checkpoint: Path) -> str:
-    """The Hub repository that has its settings and tokenizers."""
+def config_repository(checkpoint: Path) -> str:
+    """Return the id of the Hub repository that has the configs and tokenizers for a single-file checkpoint."""
     weights = read_weights("model.base", checkpoint)
-    guessed = infer_diffusers_model_type(weights) == "v1"  # What diffusers answers for anything that it does not know.
-    if guessed and not any(name.startswith("model.diffusion_model.input_blocks.") for name in weights):
+    may_be_unknown = infer_diffusers_model_type(weights) == "v1"  # diffusers also answers "v1" for unknown weights.
+    if may_be_unknown and not any(name.startswith("model.diffusion_model.input_blocks.") for name in weights):
         raise UserError(
-            f"model.base={checkpoint} is no whole checkpoint of a pipeline that diffusers knows; if it is a LoRA, "
-            "give it as model.lora, and otherwise name its pipeline in model.config"
+            f"model.base={checkpoint} is not a complete checkpoint of a pipeline that diffusers knows; if it is a "
+            "LoRA, give it as model.lora, and otherwise name its pipeline in model.config"
         )
     return str(fetch_diffusers_config(weights)["pretrained_model_name_or_path"])

@@ -1,4 +1,4 @@
-"""Loads a pipeline and its LoRA, or says in one line why not."""
+"""Loads a pipeline and its LoRA, and reports any failure as a UserError."""
 
 import contextlib
 import warnings
@@ -16,8 +16,12 @@ from noiseknob.models.pipelines.source import PipelineSource
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """The libraries warn of leftover options on each batch, and draw bars across ours. What matters is checked here."""
+def silence_libraries() -> Iterator[None]:
+    """Hide the warnings, logs and progress bars of diffusers and transformers.
+
+    They warn about leftover options on every batch, and draw their bars over noiseknob's. The problems that matter
+    are checked for in this package.
+    """
     libraries = [diffusers.utils.logging]
     if diffusers.utils.is_transformers_available():
         from transformers.utils import logging
@@ -34,7 +38,8 @@ def quiet() -> Iterator[None]:
         yield
 
 
-def pipeline_class(source: PipelineSource, name: str) -> Any:
+def import_pipeline_class(source: PipelineSource, name: str) -> Any:
+    """Return the diffusers class of this name. Raise UserError if the installed version cannot import it."""
     try:
         return getattr(diffusers, name)
     except (AttributeError, ImportError, RuntimeError) as error:
@@ -44,58 +49,67 @@ def pipeline_class(source: PipelineSource, name: str) -> Any:
         ) from error
 
 
-def load_pipeline(source: PipelineSource, kind: Any, dtype: torch.dtype) -> Any:
+def load_pipeline(source: PipelineSource, pipeline_class: Any, dtype: torch.dtype) -> Any:
+    """Load a pipeline from its folder or its single-file checkpoint. Raise UserError if that fails."""
     absent = {name: None for name, value in source.index.items() if value == [None, None]}  # Such as SD3's T5.
     try:
         if source.checkpoint:
             read_weights("model.base", source.checkpoint)  # diffusers' own errors do not say what is wrong.
             settings = {"config": str(source.folder), "local_files_only": True, "torch_dtype": dtype}
-            return _whole(source, kind.from_single_file(str(source.checkpoint), **settings, **absent))
-        return kind.from_pretrained(str(source.folder), torch_dtype=dtype, **dict(_networks(source, dtype)), **absent)
+            pipe = pipeline_class.from_single_file(str(source.checkpoint), **settings, **absent)
+            _check_all_weights_loaded(source, pipe)
+            return pipe
+        networks = dict(_load_networks(source, dtype))
+        return pipeline_class.from_pretrained(str(source.folder), torch_dtype=dtype, **networks, **absent)
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # Each component has errors of its own.
+    except Exception as error:  # Each component raises its own exception types.
         hint = "name the pipeline that it belongs to in model.config" if source.checkpoint else "download it again"
         raise UserError(
-            f"{source.name} cannot be loaded as a {kind.__name__} ({one_line(error)[:300]}); {hint}"
+            f"{source.name} cannot be loaded as a {pipeline_class.__name__} ({one_line(error)[:300]}); {hint}"
         ) from error
 
 
-def _whole(source: PipelineSource, pipe: Any) -> Any:
-    """What a checkpoint file lacks is left without values."""
+def _check_all_weights_loaded(source: PipelineSource, pipe: Any) -> None:
+    """Raise UserError if the checkpoint file lacked a parameter. diffusers leaves those on the meta device."""
     for network in networks_of(pipe):
-        if lacking := [name for name, parameter in network.named_parameters() if parameter.is_meta]:
-            raise UserError(f"{source.name} lacks {type(network).__name__}'s {lacking[0]}; name a whole checkpoint")
-    return pipe
+        if missing := [name for name, parameter in network.named_parameters() if parameter.is_meta]:
+            raise UserError(f"{source.name} lacks {type(network).__name__}'s {missing[0]}; name a complete checkpoint")
 
 
-def _networks(source: PipelineSource, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
-    """Loaded one by one, since a pipeline's own loader makes up the weights that a file lacks."""
-    for component, (library, name) in source.components.items():
+def _load_networks(source: PipelineSource, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the loaded module of each component that is a torch module.
+
+    They are loaded one by one, because a pipeline's own loader initialises missing weights at random.
+    """
+    for component, (library, class_name) in source.components.items():
         module = __import__(library) if library in ("diffusers", "transformers") else None
-        kind = getattr(module or getattr(diffusers.pipelines, library, None), name, None)
-        if isinstance(kind, type) and issubclass(kind, torch.nn.Module):
-            yield component, load_component(kind, source.path(component), dtype=dtype)
+        cls = getattr(module or getattr(diffusers.pipelines, library, None), class_name, None)
+        if isinstance(cls, type) and issubclass(cls, torch.nn.Module):
+            yield component, load_component(cls, source.path(component), dtype=dtype)
 
 
 def load_lora(pipe: Any, lora: Path) -> None:
-    misfit, hint = f"model.lora={lora} does not fit {type(pipe).__name__}", "name one that was trained on this model"
+    """Add a LoRA's weights to the pipeline. Raise UserError unless all of them match a layer."""
+    problem = f"model.lora={lora} does not fit {type(pipe).__name__}"
+    hint = "name one that was trained on this model"
     matrices = [tensor for tensor in read_weights("model.lora", lora).values() if getattr(tensor, "ndim", 0) > 1]
     if not hasattr(pipe, "load_lora_weights"):
-        raise UserError(f"{misfit}, which takes no LoRA; leave it out")
-    before = _size(pipe)
+        raise UserError(f"{problem}, which takes no LoRA; leave it out")
+    count_before = _parameter_count(pipe)
     try:
         pipe.load_lora_weights(str(lora.parent), weight_name=lora.name, local_files_only=True)
-    except Exception as error:  # diffusers and peft have many.
-        raise UserError(f"{misfit} ({one_line(error)[:200]}); {hint}") from error
+    except Exception as error:  # diffusers and peft raise many exception types.
+        raise UserError(f"{problem} ({one_line(error)[:200]}); {hint}") from error
     # diffusers only warns of weights that match no layer. Converting a LoRA may copy matrices, but drops none.
-    if _size(pipe) - before < max(sum(matrix.numel() for matrix in matrices), 1):
-        raise UserError(f"{misfit}: it has weights for layers that the model lacks; {hint}")
+    if _parameter_count(pipe) - count_before < max(sum(matrix.numel() for matrix in matrices), 1):
+        raise UserError(f"{problem}: it has weights for layers that the model lacks; {hint}")
 
 
 def networks_of(pipe: Any) -> list[torch.nn.Module]:
+    """Return the pipeline's components that are torch modules."""
     return [value for value in vars(pipe).values() if isinstance(value, torch.nn.Module)]
 
 
-def _size(pipe: Any) -> int:
+def _parameter_count(pipe: Any) -> int:
     return sum(parameter.numel() for network in networks_of(pipe) for parameter in network.parameters())

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from noiseknob.errors import UserError, require
 from noiseknob.files import digest_path, read_json
 from noiseknob.models.base import NOTHING, check_image_size
-from noiseknob.models.pipelines.checks import REQUIRED, Parameters, check_settings, parameters_in_source, parameters_of
+from noiseknob.models.pipelines.checks import (
+    REQUIRED,
+    Parameters,
+    call_parameters,
+    call_parameters_from_source,
+    check_settings,
+)
 from noiseknob.models.pipelines.source import PipelineSource, locate, locate_lora
 from noiseknob.models.prompts import TokenLimits
 from noiseknob.plugins.build import unknown_key
@@ -24,8 +30,8 @@ if TYPE_CHECKING:
 CIFAR = "google/ddpm-cifar10-32"
 MARIGOLD = "prs-eth/marigold-depth-v1-1"
 _SMALL_SIDE = 64
-# Arguments of the call that are not the user's to set, and what to set in their place.
-_OURS = {
+# Arguments of the pipeline's call that `model.options` must not set, each with a hint on what to do instead.
+_RESERVED = {
     "prompt": "the data set gives it",
     "prompt_embeds": "the data set gives the prompt",
     "num_inference_steps": "set sampler.steps",
@@ -45,7 +51,13 @@ _OURS = {
 
 @dataclass
 class PipelineModel:
-    """What all pipelines share. Nothing here imports torch but `load`."""
+    """The base of the models that run a diffusers pipeline. Only loading imports torch.
+
+    Attributes:
+        base: A folder, a Hub id, or a single-file checkpoint.
+        image_size: The size to work at, in pixels. None uses the pipeline's default.
+        options: Further keyword arguments for the pipeline's call.
+    """
 
     base: str
     image_size: int | None = None
@@ -55,7 +67,7 @@ class PipelineModel:
 
     def check(self, fetch: bool) -> None:
         source = self._source(fetch)
-        if parameters := parameters_in_source(self._class_name(source)):
+        if parameters := call_parameters_from_source(self._class_name(source)):
             self._check_call(source, parameters)
 
     def accepts(self, takes: str, schedule: Schedule, sampler: Sampler) -> None:
@@ -65,38 +77,47 @@ class PipelineModel:
         return {"files": self._source().fingerprint(), "call": self._arguments()}
 
     def _source(self, fetch: bool = False) -> PipelineSource:
+        """Return the pipeline's files. With `fetch`, download them if necessary."""
         return locate(self.base, fetch=fetch)
 
     def _class_name(self, source: PipelineSource) -> str:
+        """Return the name of the diffusers class to load the pipeline as."""
         return str(source.index["_class_name"])
 
     def _arguments(self) -> dict[str, Any]:
-        """Those of the pipeline's call that are the same for every batch."""
+        """Return the arguments of the pipeline's call that are the same for every batch."""
         return dict(self.options)
 
     def _check_call(self, source: PipelineSource, parameters: Parameters) -> None:
+        """Raise UserError if `options` has a name that is not among the call's `parameters`, or is reserved."""
         for name in self.options:
             if name not in parameters:
-                raise unknown_key(f"model.options.{name}", [known for known in parameters if known not in _OURS])
-            if name in _OURS:
-                raise UserError(f"model.options.{name} is for noiseknob to pass; {_OURS[name]}")
+                raise unknown_key(f"model.options.{name}", [known for known in parameters if known not in _RESERVED])
+            if name in _RESERVED:
+                raise UserError(f"model.options.{name} is reserved for noiseknob; {_RESERVED[name]}")
 
-    def _load(self, dtype: "torch.dtype") -> Any:
-        from noiseknob.models.pipelines.loading import load_pipeline, pipeline_class
+    def _load_pipeline(self, dtype: "torch.dtype") -> Any:
+        from noiseknob.models.pipelines.loading import import_pipeline_class, load_pipeline
 
         source = self._source()
-        kind = pipeline_class(source, self._class_name(source))
-        self._check_call(source, parameters_of(kind))
-        return load_pipeline(source, kind, dtype)
+        pipeline_class = import_pipeline_class(source, self._class_name(source))
+        self._check_call(source, call_parameters(pipeline_class))
+        return load_pipeline(source, pipeline_class, dtype)
 
 
 @dataclass
 class Diffusers(PipelineModel):
-    """Any text-to-image or unconditional pipeline."""
+    """Any text-to-image or unconditional pipeline.
+
+    Attributes:
+        lora: The file, folder or Hub id of a LoRA to add.
+        guidance: The guidance scale. None uses the pipeline's default.
+        config: If `base` is a single file, the folder or Hub id of the pipeline that has its configs and tokenizers.
+    """
 
     lora: str | None = None
     guidance: float | None = None
-    config: str | None = None  # For a `base` that is one file: the pipeline that has its settings and tokenizers.
+    config: str | None = None
 
     takes: ClassVar = ("prompt", NOTHING)
     gives: ClassVar = "picture"
@@ -115,7 +136,7 @@ class Diffusers(PipelineModel):
 
     @property
     def cpu_workers(self) -> int:
-        """Small pictures give threads too little to share."""
+        """The number of worker processes on a CPU. On small images, processes gain more than threads."""
         return min(cores(), 8) if self._is_small else 1
 
     def check(self, fetch: bool) -> None:
@@ -126,32 +147,36 @@ class Diffusers(PipelineModel):
 
     def accepts(self, takes: str, schedule: Schedule, sampler: Sampler) -> None:
         source = self._source()
-        parameters = parameters_in_source(self._class_name(source))
-        prompted = "prompt" in parameters if parameters else any("tokenizer" in name for name in source.components)
-        if prompted != (takes == "prompt"):
-            wanted, hint = ("a prompt", "dataset=prompts") if prompted else ("no input", "dataset=seeds")
+        parameters = call_parameters_from_source(self._class_name(source))
+        has_tokenizer = any("tokenizer" in name for name in source.components)
+        needs_prompt = "prompt" in parameters if parameters else has_tokenizer
+        if needs_prompt != (takes == "prompt"):
+            wanted, hint = ("a prompt", "dataset=prompts") if needs_prompt else ("no input", "dataset=seeds")
             raise UserError(f"{source.name} takes {wanted}; choose a data set such as {hint}")
         super().accepts(takes, schedule, sampler)
 
     def cuts_short(self, prompt: str) -> bool:
-        return self._token_limits.cut(prompt)
+        return self._token_limits.truncates(prompt)
 
     def fingerprint(self) -> Any:
         return super().fingerprint() | {"lora": self.lora and digest_path(locate_lora(self.lora))}
 
     def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
-        from noiseknob.models.pipelines.loading import load_lora, quiet
-        from noiseknob.models.pipelines.run import Pictures
+        from noiseknob.models.pipelines.loading import load_lora, silence_libraries
+        from noiseknob.models.pipelines.run import ImageRunner
 
-        with quiet():
-            pipe = self._load(dtype)
+        with silence_libraries():
+            pipe = self._load_pipeline(dtype)
             if self.lora:
                 load_lora(pipe, locate_lora(self.lora))
-            return Pictures(pipe, self._source().name, self._arguments(), device)
+            return ImageRunner(pipe, self._source().name, self._arguments(), device)
 
     @cached_property
     def _is_small(self) -> bool:
-        """Whether it is one network on the pixels of small pictures. This is asked before any download."""
+        """Whether the pipeline is a single UNet that works on the pixels of small images.
+
+        This is read before any download, so without the files only the CIFAR-10 model counts as small.
+        """
         with contextlib.suppress(UserError):
             if Path(self.base).expanduser().is_file():
                 return False
@@ -163,25 +188,30 @@ class Diffusers(PipelineModel):
     @cached_property
     def _token_limits(self) -> TokenLimits:
         source = self._source()
-        arguments = {**(parameters_in_source(self._class_name(source)) or {}), **self.options}
-        folders = [source.path(name) for name, (_, kind) in source.components.items() if "Tokenizer" in kind]
+        arguments = {**(call_parameters_from_source(self._class_name(source)) or {}), **self.options}
+        folders = [
+            source.path(name) for name, (_, class_name) in source.components.items() if "Tokenizer" in class_name
+        ]
         return TokenLimits(folders, arguments.get("max_sequence_length"))
 
     def _source(self, fetch: bool = False) -> PipelineSource:
         return locate(self.base, self.config, fetch)
 
     def _arguments(self) -> dict[str, Any]:
-        own = {"guidance_scale": self.guidance, "height": self.image_size, "width": self.image_size}
-        return self.options | {name: value for name, value in own.items() if value is not None}
+        from_keys = {"guidance_scale": self.guidance, "height": self.image_size, "width": self.image_size}
+        return self.options | {name: value for name, value in from_keys.items() if value is not None}
 
     def _check_call(self, source: PipelineSource, parameters: Parameters) -> None:
-        model, hint = f"{source.name}, a {self._class_name(source)},", "name a text-to-image or unconditional pipeline"
-        needed = [name for name in parameters if parameters[name] is REQUIRED and name not in (*_OURS, *self.options)]
+        """Raise UserError unless the pipeline generates images from prompts or from nothing, with these settings."""
+        model = f"{source.name}, a {self._class_name(source)},"
+        hint = "name a text-to-image or unconditional pipeline"
+        supplied = (*_RESERVED, *self.options)
+        needed = [name for name in parameters if parameters[name] is REQUIRED and name not in supplied]
         if needed or {"controlnet", "adapter"} & set(source.components):
-            lacking = f"`{needed[0]}`" if needed else "a control image"
-            raise UserError(f"{model} needs {lacking}, which noiseknob does not give; {hint}")
+            missing = f"`{needed[0]}`" if needed else "a control image"
+            raise UserError(f"{model} needs {missing}, which noiseknob does not give; {hint}")
         if "num_frames" in parameters or not {"prompt", "batch_size"} & set(parameters):
-            raise UserError(f"{model} does not make a batch of pictures from prompts or from nothing; {hint}")
+            raise UserError(f"{model} does not generate a batch of images from prompts or from nothing; {hint}")
         for name in ("generator", "num_inference_steps", "output_type"):
             if name not in parameters:
                 raise UserError(f"{model} takes no `{name}`, which noiseknob must set; {hint}")
@@ -193,7 +223,10 @@ class Diffusers(PipelineModel):
 
 @dataclass
 class Marigold(PipelineModel):
-    """Affine-invariant depth, from 0 for the nearest point to 1. `image_size` is the long side; 0 keeps the photo's."""
+    """Marigold, which predicts affine-invariant depth, from 0 for the nearest point to 1 for the farthest.
+
+    `image_size` is the long side to work at, and 0 keeps the size of the input image.
+    """
 
     takes: ClassVar = "image"
     gives: ClassVar = "depth"
@@ -204,15 +237,16 @@ class Marigold(PipelineModel):
             check_image_size(self.image_size)
 
     def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
-        from noiseknob.models.pipelines.loading import quiet
-        from noiseknob.models.pipelines.run import Depth
+        from noiseknob.models.pipelines.loading import silence_libraries
+        from noiseknob.models.pipelines.run import DepthRunner
 
-        with quiet():
-            return Depth(self._load(dtype), self._source().name, self._arguments(), device)
+        with silence_libraries():
+            return DepthRunner(self._load_pipeline(dtype), self._source().name, self._arguments(), device)
 
     def _class_name(self, source: PipelineSource) -> str:
         name, predicts = source.index["_class_name"], source.index.get("prediction_type") or "depth"
-        if name not in ("MarigoldDepthPipeline", "MarigoldPipeline") or predicts != "depth":  # The second is v1-0's.
+        # The v1-0 checkpoints name their class MarigoldPipeline.
+        if name not in ("MarigoldDepthPipeline", "MarigoldPipeline") or predicts != "depth":
             found = name if predicts == "depth" else f"pipeline for {predicts}"
             raise UserError(f"{source.name} is a {found}; model=marigold takes Marigold's checkpoints for depth")
         return "MarigoldDepthPipeline"

@@ -33,8 +33,9 @@ BASE = HubFiles(
     for_files=", or choose model=diffusers",
 )
 _COMPONENTS = {"unet", "vae", "text_encoder", "tokenizer", "scheduler", "safety_checker", "feature_extractor"}
-_COMPONENTS |= {"image_encoder"}  # It is idle without an IP-Adapter.
-_TRAINING = {
+_COMPONENTS |= {"image_encoder"}  # It is unused without an IP-Adapter.
+# The scheduler config of Stable Diffusion 1.5's training. A checkpoint that has other values is rejected.
+_TRAINING_CONFIG = {
     "beta_schedule": "scaled_linear",
     "beta_start": BETA_START,
     "beta_end": BETA_END,
@@ -46,10 +47,19 @@ _TRAINING = {
 
 @dataclass
 class StableDiffusion:
+    """Stable Diffusion 1.5, sampled by noiseknob's own loop.
+
+    Attributes:
+        base: The folder or Hub id of the checkpoint.
+        guidance: The scale of classifier-free guidance. 1 means no guidance.
+        image_size: The side of the generated images, in pixels.
+        safety_checker: Whether to run the checkpoint's safety checker, if it has one.
+    """
+
     base: str = BASE.default
     guidance: float = 7.5
     image_size: int = 512
-    safety_checker: bool = True  # Where the checkpoint has one.
+    safety_checker: bool = True
 
     takes: ClassVar = "prompt"
     gives: ClassVar = "picture"
@@ -61,34 +71,37 @@ class StableDiffusion:
             raise ValueError(f"model.guidance must be a finite number, 1 (no guidance) or more, not {self.guidance}")
 
     def check(self, fetch: bool) -> None:
-        instead = "choose model=diffusers, or use noiseknob.rescale on that model's own pipeline"
-        if (on_disk := folder_of(self.base)) and (on_disk / INDEX).is_file():  # Before it is said to lack a UNet.
-            self._check_architecture(on_disk, instead)
+        hint = "choose model=diffusers, or use noiseknob.rescale on that model's own pipeline"
+        # Check the architecture first, or `locate` would report another kind of pipeline as missing its UNet.
+        if (on_disk := folder_of(self.base)) and (on_disk / INDEX).is_file():
+            self._check_architecture(on_disk, hint)
         base = BASE.locate(self.base, fetch)
-        self._check_architecture(base, instead)
-        scheduler = self._scheduler(base)
-        for key, value in _TRAINING.items():
+        self._check_architecture(base, hint)
+        scheduler = self._scheduler_config(base)
+        for key, value in _TRAINING_CONFIG.items():
             if scheduler.get(key, value) != value:
-                raise UserError(f"model.base={self.base} was trained with another {key} than SD 1.5; {instead}")
-        if self._prediction(base) not in ("epsilon", "v_prediction"):
-            raise UserError(f"model.base={self.base} predicts neither epsilon nor v; {instead}")
-        if (checker := self._checker(base)) and not any(checker.glob("*model*")):
+                raise UserError(f"model.base={self.base} was trained with another {key} than SD 1.5; {hint}")
+        if self._prediction_type(base) not in ("epsilon", "v_prediction"):
+            raise UserError(f"model.base={self.base} predicts neither epsilon nor v; {hint}")
+        if (checker := self._safety_checker_folder(base)) and not any(checker.glob("*model*")):
             raise UserError(
                 f"{checker} has no weights; run `noiseknob download sd15`, or set model.safety_checker=false"
             )
 
     def cuts_short(self, prompt: str) -> bool:
-        return self._token_limits.cut(prompt)
+        return self._token_limits.truncates(prompt)
 
     def fingerprint(self) -> Fingerprint:
         base = BASE.locate(self.base)
-        decoders = [base / "vae", *([checker, base / "feature_extractor"] if (checker := self._checker(base)) else [])]
+        decoders = [base / "vae"]
+        if checker := self._safety_checker_folder(base):
+            decoders += [checker, base / "feature_extractor"]
         return Fingerprint(
             encode=[component_digest(base / "tokenizer"), component_digest(base / "text_encoder")],
             sample=[
                 component_digest(base / "unet"),
                 len(read_json(base / "vae/config.json")["block_out_channels"]),
-                [self._prediction(base), self.guidance, self.image_size],
+                [self._prediction_type(base), self.guidance, self.image_size],
             ],
             decode=[component_digest(folder) for folder in decoders],
         )
@@ -97,34 +110,40 @@ class StableDiffusion:
         from noiseknob.models.sd.network import TextToImage
 
         base = BASE.locate(self.base)
-        settings = self._prediction(base), self.guidance, self.image_size
-        return TextToImage(base, self._checker(base), *settings, device, dtype)
+        settings = self._prediction_type(base), self.guidance, self.image_size
+        return TextToImage(base, self._safety_checker_folder(base), *settings, device, dtype)
 
     @cached_property
     def _token_limits(self) -> TokenLimits:
         return TokenLimits([BASE.locate(self.base) / "tokenizer"])
 
-    def _check_architecture(self, base: Path, instead: str) -> None:
-        """A part that this model does not load would be left out without a word."""
+    def _check_architecture(self, base: Path, hint: str) -> None:
+        """Raise UserError unless the checkpoint has the architecture of Stable Diffusion 1.5.
+
+        A component that this model does not load would otherwise be ignored silently.
+        """
         source = PipelineSource(f"model.base={self.base}", base)
-        kind, foreign = source.index["_class_name"], sorted(set(source.components) - _COMPONENTS)
-        if {"controlnet", "adapter"} & set(foreign):
+        pipeline, unsupported = source.index["_class_name"], sorted(set(source.components) - _COMPONENTS)
+        if {"controlnet", "adapter"} & set(unsupported):
             raise UserError(
-                f"{source.name} is a {kind}, whose ControlNet or adapter needs a control image, which noiseknob does "
-                "not give; name its base model, or use noiseknob.rescale on that pipeline"
+                f"{source.name} is a {pipeline}, whose ControlNet or adapter needs a control image, which noiseknob "
+                "does not give; name its base model, or use noiseknob.rescale on that pipeline"
             )
         unet = read_json(base / "unet/config.json") if (base / "unet/config.json").is_file() else {}
-        conditioned = any(unet.get(key) for key in ("class_embed_type", "num_class_embeds", "time_cond_proj_dim"))
-        clip = source.components.get("text_encoder", ("", ""))[1] == "CLIPTextModel"
-        if foreign or conditioned or not clip or unet.get("in_channels") != unet.get("out_channels"):
-            raise UserError(f"{source.name}, a {kind}, is not of Stable Diffusion 1.5's architecture; {instead}")
+        has_extra_condition = any(
+            unet.get(key) for key in ("class_embed_type", "num_class_embeds", "time_cond_proj_dim")
+        )
+        uses_clip = source.components.get("text_encoder", ("", ""))[1] == "CLIPTextModel"
+        if unsupported or has_extra_condition or not uses_clip or unet.get("in_channels") != unet.get("out_channels"):
+            raise UserError(f"{source.name}, a {pipeline}, is not of Stable Diffusion 1.5's architecture; {hint}")
 
-    def _scheduler(self, base: Path) -> Any:
+    def _scheduler_config(self, base: Path) -> Any:
         return read_json(base / "scheduler/scheduler_config.json")
 
-    def _prediction(self, base: Path) -> str:
-        return str(self._scheduler(base).get("prediction_type", "epsilon"))
+    def _prediction_type(self, base: Path) -> str:
+        return str(self._scheduler_config(base).get("prediction_type", "epsilon"))
 
-    def _checker(self, base: Path) -> Path | None:
+    def _safety_checker_folder(self, base: Path) -> Path | None:
+        """Return the safety checker's folder, or None if the checkpoint has none or it is switched off."""
         listed = (read_json(base / "model_index.json").get("safety_checker") or [None])[0]
         return base / "safety_checker" if listed and self.safety_checker else None

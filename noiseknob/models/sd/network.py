@@ -16,6 +16,8 @@ from noiseknob.models.unet import prepare_unet
 
 
 class TextToImage:
+    """Stable Diffusion's text encoder, UNet and VAE, and its safety checker if `checker` names its folder."""
+
     def __init__(
         self,
         base: Path,
@@ -36,37 +38,37 @@ class TextToImage:
             from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 
             self.checker = load_component(StableDiffusionSafetyChecker, checker, dtype=dtype).to(device)
-            self.features = CLIPImageProcessorPil.from_pretrained(base / "feature_extractor")
+            self.feature_extractor = CLIPImageProcessorPil.from_pretrained(base / "feature_extractor")
         reduction = 2 ** (len(self.vae.config.block_out_channels) - 1)
         self.latent_shape = (self.unet.config.in_channels, side // reduction, side // reduction)
-        self.empty = self.encode("")
+        self.empty_prompt = self.encode("")
 
     def encode(self, prompt: str) -> Tensor:
+        """Return the prompt's embedding (tokens, width). A prompt that is too long is truncated."""
         tokens = self.tokenizer(prompt, padding="max_length", truncation=True, return_tensors="pt").to(self.device)
         mask = tokens.attention_mask if getattr(self.text_encoder.config, "use_attention_mask", False) else None
         return self.text_encoder(tokens.input_ids, attention_mask=mask)[0][0].float()
 
     def denoise(self, x: Tensor, t: Tensor, condition: Tensor, x0_prev: Tensor) -> Tensor:
+        """Return the UNet's prediction with classifier-free guidance."""
         if self.guidance != 1:
-            x, t, condition = (
-                torch.cat([x, x]),
-                torch.cat([t, t]),
-                torch.cat([self.empty.expand_as(condition), condition]),
-            )
+            x, t = torch.cat([x, x]), torch.cat([t, t])
+            condition = torch.cat([self.empty_prompt.expand_as(condition), condition])
         output = self.unet(x.to(self.dtype), t, condition.to(self.dtype), return_dict=False)[0].float()
         if self.guidance == 1:
             return output
-        unguided, guided = output.chunk(2)
-        return unguided + self.guidance * (guided - unguided)
+        unconditional, conditional = output.chunk(2)
+        return unconditional + self.guidance * (conditional - unconditional)
 
     def decode(self, latents: Tensor, size: Size) -> Picture | None:
+        """Return the generated image, or None if the safety checker flags it."""
         pixels = self.vae.decode((latents[None] / self.vae.config.scaling_factor).to(self.dtype)).sample[0].float()
         if not pixels.isfinite().all():
             raise NotFinite("the VAE gave non-finite pixels; try a milder schedule, or runtime.precision=float32")
-        picture = ((pixels / 2 + 0.5).clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
+        image = ((pixels / 2 + 0.5).clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
         if self.checker:
-            features = self.features(Image.fromarray(picture), return_tensors="pt").pixel_values
-            flagged = self.checker(clip_input=features.to(self.device, self.dtype), images=picture[None].copy())[1]
+            features = self.feature_extractor(Image.fromarray(image), return_tensors="pt").pixel_values
+            flagged = self.checker(clip_input=features.to(self.device, self.dtype), images=image[None].copy())[1]
             if flagged[0]:
                 return None
-        return picture
+        return image
