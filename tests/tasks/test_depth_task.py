@@ -74,7 +74,7 @@ def example():
 
 @pytest.fixture(scope="module")
 def middlebury():
-    """The left photo, and its depth in metres, which is infinite where the pair has none."""
+    """The left image, and its depth in metres, which is infinite where the pair has none."""
     from skimage.data import stereo_motorcycle
 
     photo, _, disparity = stereo_motorcycle()
@@ -115,7 +115,7 @@ def test_what_cannot_be_scored_says_why(score):
         result = score(prediction, truth)
         assert metrics(result) == [None, None]
         assert reason in result.out
-    assert "must have the photo's size" in score([1, 2, 3], [1, 2], ok=False).err
+    assert "must have the input image's size" in score([1, 2, 3], [1, 2], ok=False).err
 
 
 def test_the_middlebury_pair(score, middlebury):

@@ -68,7 +68,7 @@ def test_without_a_reference_there_is_vendi_alone(scored):
     assert not row.keys() & {"kid", "precision"}
 
 
-def test_too_few_pictures_leave_a_metric_empty_and_say_why(scored):
+def test_too_few_images_leave_a_metric_empty_and_say_why(scored):
     save_pictures("real", 12)
     result = scored("-m", "schedule.lam=1,1.3", "evaluator.reference=real")
     assert result.column("fd") == [None, None]
@@ -90,7 +90,7 @@ def test_bad_input_is_refused_before_any_sampling(scored, run, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp"])
-def test_a_damaged_reference_picture_is_named_before_any_sampling(scored, suffix):
+def test_a_damaged_reference_image_is_named_before_any_sampling(scored, suffix):
     path = save_pictures("real", 7, suffix)[4]
     path.write_bytes(path.read_bytes()[:-30])
     scored("evaluator.reference=real", ok=False).refused(path, "cut off")

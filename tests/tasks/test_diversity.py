@@ -32,7 +32,7 @@ def diversity(task, *outputs):
         (([1, 1, 1, 1], [2, 2, 2, 2], [0, 0, 0, 0]), 50),
     ],
 )
-def test_segments_differ_by_100_less_their_pq(maps, expected):
+def test_segments_differ_by_100_minus_their_pq(maps, expected):
     for order in (maps, maps[::-1]):
         assert diversity("segments", *(np.array([ids], np.uint8) for ids in order)) == pytest.approx(expected)
 
@@ -44,7 +44,7 @@ def test_depth_maps_differ_whatever_their_scale_and_shift():
     assert diversity("depth", ramp, 0 * ramp) == pytest.approx(100)
 
 
-def test_photos_need_no_labels_and_no_network_and_share_their_samples(run, tmp_path):
+def test_input_images_need_no_labels_and_no_network_and_share_their_samples(run, tmp_path):
     (tmp_path / "photos").mkdir()
     for number in range(3):
         blocks = np.random.default_rng(number).integers(256, size=(3, 3, 3), dtype=np.uint8)
@@ -66,7 +66,7 @@ def test_the_experiment_compares_each_lam_with_the_baseline(run):
     assert None not in result.column("delta_diversity_low")
 
 
-def test_pictures_differ_by_the_cosine_of_their_features(run, tmp_path):
+def test_generated_images_differ_by_the_cosine_of_their_features(run, tmp_path):
     draws = ["model=diffusers", f"model.base={saved('ddpm')}", "dataset=seeds", "dataset.limit=1", "sampler.steps=2"]
     result = run(*draws, "evaluator=diversity", f"evaluator.features={tiny_dino.folder()}")
     (folder,) = (tmp_path / "home/store").glob("v1/samples/*/")

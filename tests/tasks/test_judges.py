@@ -130,14 +130,14 @@ def test_remote_vqascore_reads_logprobs(run, sd, prompts, judge):
 
 
 @pytest.mark.slow
-def test_a_real_judge_prefers_each_pictures_own_prompt(reference):
+def test_a_real_judge_prefers_each_images_own_prompt(reference):
     evaluator = VQAScore(SMOL)
     evaluator.check(fetch=True)
     with (reference / "drawbench/index.csv").open() as file:
         rows = list(csv.DictReader(file))
     own, swapped = (
         [
-            evaluator.asked.agree(
+            evaluator.backend.ask_yes_no(
                 read_photo(reference / "drawbench" / row["file"]), QUESTION.format(**rows[number - shift])
             ).score
             for number, row in enumerate(rows)

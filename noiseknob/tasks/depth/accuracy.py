@@ -9,23 +9,26 @@ from noiseknob.errors import UserError
 from noiseknob.stats.metrics import Floats, Metric
 from noiseknob.tasks.evaluator import Case, ItemScores
 
-_DELTA = 1.25
-_LEAST_DEPTH = 1e-6  # delta1 divides by the prediction.
+_DELTA1_RATIO = 1.25  # delta1 is the share of pixels whose depth is right to within this factor.
+_MIN_DEPTH = 1e-6  # delta1 divides by the prediction.
 
 
-def _fit(predicted: Floats, true: Floats) -> tuple[float, float]:
-    """The scale and the shift of least squares."""
+def _fit_scale_and_shift(predicted: Floats, true: Floats) -> tuple[float, float]:
+    """Return the scale and shift that map the predicted depths to the true ones with the least squared error."""
     centred = predicted - predicted.mean()
     scale = np.mean(centred * (true - true.mean())) / np.mean(centred**2) if np.ptp(predicted) else 0.0
     return float(scale), float(true.mean() - scale * predicted.mean())
 
 
 def _unscored(reason: str) -> ItemScores:
+    """Return the scores of an item that cannot be scored, with the reason."""
     return {"abs_rel": None, "delta1": None, "details": {"reason": reason}}
 
 
 @dataclass
 class DepthAccuracy:
+    """Scores a depth map by AbsRel and delta1, in percent, after fitting its scale and shift to the ground truth."""
+
     takes: ClassVar = "depth"
     needs: ClassVar = frozenset({"depth"})
     metrics: ClassVar = (Metric("abs_rel", higher_is_better=False, digits=2), Metric("delta1", digits=2))
@@ -35,7 +38,7 @@ class DepthAccuracy:
         if output.shape != truth.shape:
             raise UserError(
                 f"the depth map of {case.id} is {case.output.shape} and its ground truth {np.shape(case.truth)}; "
-                "both must have the photo's size"
+                "both must have the input image's size"
             )
         valid = np.isfinite(truth) & (truth > 0)
         predicted, true = output[valid].astype(np.float64), truth[valid].astype(np.float64)
@@ -44,11 +47,11 @@ class DepthAccuracy:
         if not np.isfinite(predicted).all():
             return _unscored("its predicted depth is not finite at every valid pixel")
 
-        scale, shift = _fit(predicted, true)
-        least, greatest = case.dataset_info["depth_range"]
-        aligned = (scale * predicted + shift).clip(max(least, _LEAST_DEPTH), greatest)
+        scale, shift = _fit_scale_and_shift(predicted, true)
+        min_depth, max_depth = case.dataset_info["depth_range"]
+        aligned = (scale * predicted + shift).clip(max(min_depth, _MIN_DEPTH), max_depth)
         return {
             "abs_rel": 100 * np.mean(np.abs(aligned - true) / true),
-            "delta1": 100 * np.mean(np.maximum(aligned / true, true / aligned) < _DELTA),
+            "delta1": 100 * np.mean(np.maximum(aligned / true, true / aligned) < _DELTA1_RATIO),
             "details": {"scale": scale, "shift": shift},
         }

@@ -1,4 +1,4 @@
-"""Depth: the model gives a map of numbers that is known up to a scale and a shift."""
+"""The depth task, in which the model returns a depth map."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from noiseknob.tasks.drawing import Example, Panel, Shape
 
 
 class Depth(Task):
+    """Outputs are maps of numbers that give the depth up to an unknown scale and shift."""
+
     name = "depth"
     evaluators = "depth (with ground truth), consistency, diversity or none"
     dataset_members: ClassVar = {"depth_range": (0.0, math.inf)}  # Predictions are clipped to it before scoring.
@@ -21,7 +23,11 @@ class Depth(Task):
     distance_in_percent = True
 
     def merge(self, outputs: Sequence[NDArray[Any]]) -> Merged:
-        """Return the median of the maps, once each has their median mean and deviation. It keeps the model's units."""
+        """Return the pixel-wise median of the maps, after aligning them.
+
+        Each map is scaled and shifted to the median of the maps' means and of their standard deviations. So the result
+        keeps the model's units.
+        """
         maps = np.stack(outputs).reshape(len(outputs), -1).astype(np.result_type(outputs[0], np.float32))
         finite = np.isfinite(maps).all(0)
         if finite.any():
@@ -33,7 +39,10 @@ class Depth(Task):
         return Merged(np.median(maps, 0).reshape(outputs[0].shape))
 
     def mean_distance(self, outputs: Sequence[NDArray[Any]]) -> float | None:
-        """Return the mean absolute difference of the maps, once each has median 0 and mean absolute value 1."""
+        """Return the mean absolute difference between pairs of maps, over the pixels that are finite in all of them.
+
+        Each map is first normalised to a median of 0 and a mean absolute value of 1.
+        """
         maps = np.stack(outputs)
         depths = maps[:, np.isfinite(maps).all(0)].astype(np.float64)
         if not depths.size:

@@ -20,55 +20,78 @@ from noiseknob.stats.metrics import SetMetric, SetScore
 from noiseknob.tasks.evaluator import Case, ItemScores, Remember
 from noiseknob.tasks.generation.features import FEATURES, FeatureNetwork
 
-MAX_PICTURES = 200_000
+MAX_REFERENCE_IMAGES = 200_000
+MAX_K = 100
+_REFERENCE_METRICS = (
+    SetMetric("kid", higher_is_better=False),
+    SetMetric("fd", higher_is_better=False, digits=1),
+    SetMetric("precision", digits=1),
+    SetMetric("recall", digits=1),
+    SetMetric("density"),
+    SetMetric("coverage", digits=1),
+)
+_VENDI = SetMetric("vendi", digits=2)
 
 
-class Reference:
+class ReferenceFolder:
+    """The folder of real images that generated images are compared with."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @cached_property
     def _paths(self) -> list[Path]:
-        """As for `dataset=folder`, the pictures are those under `images/` if there is one: labels may lie beside it."""
+        """The image files. Raises UserError if there are none, or too many.
+
+        As for `dataset=folder`, only `images/` is searched if it exists, since labels may be stored beside it.
+        """
         is_cifar = self.folder.is_relative_to(home().absolute() / "data/cifar10")
-        hint = "run `noiseknob download cifar10`" if is_cifar else "name a folder of real pictures"
+        hint = "run `noiseknob download cifar10`" if is_cifar else "name a folder of real images"
         if not self.folder.is_dir():
             raise UserError(f"evaluator.reference={self.folder} is not a folder; {hint}")
         images = self.folder / "images" if (self.folder / "images").is_dir() else self.folder
         paths = list(Listing(images).photos().values())
         if not paths:
-            raise UserError(f"evaluator.reference={images} is empty: it holds no JPEG, PNG or other picture; {hint}")
-        if len(paths) > MAX_PICTURES:
+            raise UserError(f"evaluator.reference={images} is empty: it holds no JPEG, PNG or other image; {hint}")
+        if len(paths) > MAX_REFERENCE_IMAGES:
             raise UserError(
-                f"evaluator.reference={images} holds {len(paths):,} pictures, over the limit of {MAX_PICTURES:,}; "
-                "name a folder with a part of them"
+                f"evaluator.reference={images} holds {len(paths):,} images, over the limit of "
+                f"{MAX_REFERENCE_IMAGES:,}; name a folder with a subset of them"
             )
         return paths
 
     def check(self) -> None:
+        """Raise UserError if the folder is unusable, or if any image in it is damaged."""
         paths = self._paths
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(_check_pictures, (paths[start : start + 256] for start in range(0, len(paths), 256))))
+            list(pool.map(_check_images, (paths[start : start + 256] for start in range(0, len(paths), 256))))
 
     @cached_property
     def _files(self) -> list[tuple[str, Path]]:
-        """In the order of their hashes, so that two copies of a folder pair up whatever their files are named."""
+        """The hash and path of each image, sorted by hash.
+
+        So two copies of a folder list their images in the same order, whatever the files are named.
+        """
         return sorted((digest_path(path), path) for path in self._paths)
 
     @property
-    def keys(self) -> list[str]:
-        return [key for key, _ in self._files]
+    def hashes(self) -> list[str]:
+        return [file_hash for file_hash, _ in self._files]
 
-    def read(self, place: int) -> Picture:
-        key, path = self._files[place]
-        picture = read_photo(path, upright=True)
-        if digest_path(path) != key:
+    def read(self, index: int) -> Picture:
+        """Return the image at this index of `hashes`. Raise an error if its file has changed since it was hashed."""
+        file_hash, path = self._files[index]
+        image = read_photo(path, upright=True)
+        if digest_path(path) != file_hash:
             raise changed_error(path)
-        return picture
+        return image
 
 
-def _check_pictures(paths: list[Path]) -> None:
-    """Every command does this, so the two common formats are checked without decoding all their pixels."""
+def _check_images(paths: list[Path]) -> None:
+    """Raise UserError if any of these images is damaged.
+
+    This runs on every command, so PNG and JPEG files are checked without decoding all their pixels.
+    """
     for path in paths:
         with opened(path) as image:
             if image.format == "PNG":
@@ -80,20 +103,16 @@ def _check_pictures(paths: list[Path]) -> None:
                 read_photo(path)
 
 
-MAX_K = 100
-_AGAINST_REFERENCE = (
-    SetMetric("kid", higher_is_better=False),
-    SetMetric("fd", higher_is_better=False, digits=1),
-    SetMetric("precision", digits=1),
-    SetMetric("recall", digits=1),
-    SetMetric("density"),
-    SetMetric("coverage", digits=1),
-)
-_VENDI = SetMetric("vendi", digits=2)
-
-
 @dataclass
 class Distribution:
+    """Scores a point's generated images as a set, by their features.
+
+    Attributes:
+        reference: A folder of real images. Without one, the only metric is the Vendi score.
+        features: The folder or Hub id of the DINOv2 model that computes the features.
+        k: The number of nearest neighbours for precision, recall, density and coverage.
+    """
+
     reference: Path | None = None
     features: str = FEATURES.default
     k: int = 5
@@ -105,10 +124,10 @@ class Distribution:
     def __post_init__(self) -> None:
         if not 1 <= self.k <= MAX_K:
             raise ValueError(f"evaluator.k must be a number of neighbours from 1 to {MAX_K}, not {self.k}")
-        self.metrics = (*_AGAINST_REFERENCE, _VENDI) if self.reference else (_VENDI,)
+        self.metrics = (*_REFERENCE_METRICS, _VENDI) if self.reference else (_VENDI,)
         self._network = FeatureNetwork(self.features)
-        self._folder = Reference(self.reference) if self.reference else None
-        self._real: sets.FeatureSet | None = None
+        self._folder = ReferenceFolder(self.reference) if self.reference else None
+        self._reference_set: sets.FeatureSet | None = None
 
     def check(self, fetch: bool) -> None:
         if self._folder:
@@ -119,7 +138,7 @@ class Distribution:
         return [self._network.fingerprint(), self.k]
 
     def reference_key(self) -> Any:
-        return self._folder.keys if self._folder else None
+        return self._folder.hashes if self._folder else None
 
     def prepare(self, device: str) -> None:
         self._network.prepare(device)
@@ -128,22 +147,24 @@ class Distribution:
         return self.score_batch([case])[0]
 
     def score_batch(self, cases: Sequence[Case]) -> list[ItemScores]:
-        return [{"features": row} for row in self._network.of([case.output for case in cases], cases[0].remember)]
+        features = self._network.features([case.output for case in cases], cases[0].remember)
+        return [{"features": row} for row in features]
 
     def score_set(self, features: NDArray[Any], remember: Remember) -> dict[str, SetScore]:
         samples = sets.FeatureSet(features, self.k)
         scores = {"vendi": sets.vendi(samples)}
         if self._folder is None:
             return scores
-        self._real = self._real or sets.FeatureSet(self._features_of(self._folder, remember), self.k)
-        return scores | sets.against_reference(samples, self._real) | {"fd": sets.frechet(samples, self._real)}
+        real = self._reference_set or sets.FeatureSet(self._reference_features(self._folder, remember), self.k)
+        self._reference_set = real
+        return scores | sets.against_reference(samples, real) | {"fd": sets.frechet(samples, real)}
 
-    def _features_of(self, folder: Reference, remember: Remember) -> NDArray[Any]:
-        keys = folder.keys
-        with tqdm(desc="reference", total=len(keys), unit="picture", delay=5, mininterval=5, leave=False) as bar:
+    def _reference_features(self, folder: ReferenceFolder, remember: Remember) -> NDArray[Any]:
+        hashes = folder.hashes
+        with tqdm(desc="reference", total=len(hashes), unit="image", delay=5, mininterval=5, leave=False) as bar:
 
-            def read(place: int) -> Picture:
+            def read(index: int) -> Picture:
                 bar.update()
-                return folder.read(place)
+                return folder.read(index)
 
-            return self._network.of_each(keys, read, remember)
+            return self._network.features_by_key(hashes, read, remember)

@@ -1,4 +1,4 @@
-"""DINOv2's features of pictures. Each picture's are computed once, whichever evaluator or sweep asks."""
+"""Computes DINOv2 features of images. They are stored, and shared by all evaluators and sweeps."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,58 +23,72 @@ FEATURES = HubFiles(
     patterns=("config.json", "model*.safetensors", "model.safetensors.index.json"),
     required=("config.json", "*.safetensors"),
 )
-# As in Stein et al. (arXiv:2306.04675): resized with no crop, and scaled by ImageNet's statistics.
+# As in Stein et al. (arXiv:2306.04675): images are resized without cropping, and normalised as for ImageNet.
 _SIZE = 224
-_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
+_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class FeatureNetwork:
+    """The DINOv2 model with this folder or Hub id. It is loaded on first use."""
+
     def __init__(self, name: str) -> None:
         self.name, self.device = name, "cpu"
 
     def check(self, fetch: bool) -> None:
-        kind = read_json(FEATURES.locate(self.name, fetch) / "config.json").get("model_type")
-        if not str(kind).startswith("dinov2"):
-            raise UserError(f"{FEATURES.key}={self.name} is a model of the type {kind}; name a DINOv2 model")
+        """Raise UserError unless the model is on disk and is a DINOv2. With `fetch`, download it if necessary."""
+        model_type = read_json(FEATURES.locate(self.name, fetch) / "config.json").get("model_type")
+        if not str(model_type).startswith("dinov2"):
+            raise UserError(f"{FEATURES.key}={self.name} has the model type {model_type}; name a DINOv2 model")
 
     def fingerprint(self) -> str:
+        """Return the hash of the model's config and weights."""
         return component_digest(FEATURES.locate(self.name))
 
     def prepare(self, device: str) -> None:
+        """Load the model onto the device."""
         self.device = device
         _ = self._loaded
 
     @cached_property
     def _loaded(self) -> tuple[str, Any]:
-        """The weights' hash, and the network. It runs in float32 everywhere, so that all devices share features."""
+        """The key under which the features are stored, and the network.
+
+        The network runs in float32 everywhere, so that all devices can share stored features.
+        """
         import torch
         from transformers import AutoModel
 
         network = load_component(AutoModel, FEATURES.locate(self.name), dtype=torch.float32)
         changes = builtin_code(__name__, "noiseknob.datasets.images").key()  # The second reads reference images.
-        return digest([self.fingerprint(), changes]) if changes else self.fingerprint(), network.to(self.device)
+        key = digest([self.fingerprint(), changes]) if changes else self.fingerprint()
+        return key, network.to(self.device)
 
-    def of(self, pictures: Sequence[Picture], remember: Remember) -> NDArray[np.float32]:
-        return self.of_each(pictures, pictures.__getitem__, remember)
+    def features(self, images: Sequence[Picture], remember: Remember) -> NDArray[np.float32]:
+        """Return a row of features for each image. They are stored under the image's content."""
+        return self.features_by_key(images, images.__getitem__, remember)
 
-    def of_each(self, keys: Sequence[Any], read: Callable[[int], Picture], remember: Remember) -> NDArray[np.float32]:
-        """A row for each key. `read` gets the place of a key whose features are not stored."""
+    def features_by_key(
+        self, keys: Sequence[Any], read: Callable[[int], Picture], remember: Remember
+    ) -> NDArray[np.float32]:
+        """Return a row of features for each key. If a key's features are not stored, `read(index)` gives its image."""
 
-        def compute(places: list[int]) -> list[NDArray[np.float32]]:
-            size = 4 if self.device == "cpu" else 32
+        def compute(indices: list[int]) -> list[NDArray[np.float32]]:
+            batch_size = 4 if self.device == "cpu" else 32
             with ThreadPoolExecutor(4) as pool:
-                squares = np.stack(list(pool.map(lambda place: _square(read(place)), places)))
-            return [row for start in range(0, len(places), size) for row in self._run(squares[start : start + size])]
+                images = np.stack(list(pool.map(lambda index: _resize(read(index)), indices)))
+            batches = (images[start : start + batch_size] for start in range(0, len(indices), batch_size))
+            return [row for batch in batches for row in self._forward(batch)]
 
         return np.stack(remember.features(self._loaded[0], keys, compute))
 
-    def _run(self, squares: Picture) -> NDArray[np.float32]:
+    def _forward(self, images: Picture) -> NDArray[np.float32]:
+        """Return the features of a batch of resized images, given as uint8 (batch, rows, cols, 3)."""
         import torch
 
-        pixels = torch.from_numpy((squares / np.float32(255) - _MEAN) / _DEVIATION).permute(0, 3, 1, 2)
+        pixels = torch.from_numpy((images / np.float32(255) - _MEAN) / _STD).permute(0, 3, 1, 2)
         with torch.inference_mode():
             return self._loaded[1](pixels.to(self.device)).pooler_output.cpu().numpy().copy()
 
 
-def _square(picture: Picture) -> Picture:
-    return np.asarray(Image.fromarray(picture).resize((_SIZE, _SIZE), Image.Resampling.BICUBIC))
+def _resize(image: Picture) -> Picture:
+    return np.asarray(Image.fromarray(image).resize((_SIZE, _SIZE), Image.Resampling.BICUBIC))

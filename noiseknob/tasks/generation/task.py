@@ -1,4 +1,4 @@
-"""Generation: the model gives an image, or nothing where a safety checker blanks it."""
+"""The generation task, in which the model returns an image."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,8 @@ from noiseknob.tasks.generation.features import FeatureNetwork
 
 
 class Generation(Task):
+    """Outputs are uint8 RGB images. There is none for an item that a safety checker has blanked."""
+
     name = "picture"
     evaluators = "xiqe, vqascore, distribution, diversity or none"
     counts = ("blanked",)
@@ -35,7 +37,7 @@ class Generation(Task):
 
 
 class FeatureDiversity(PairwiseEvaluator):
-    """The mean cosine distance between the features of an item's samples."""
+    """Measures diversity as the mean cosine distance between the features of an item's samples."""
 
     metrics = (Metric("diversity"),)
 
@@ -57,7 +59,7 @@ class FeatureDiversity(PairwiseEvaluator):
 
     def score_batch(self, cases: Sequence[Case]) -> list[ItemScores]:
         images = [image for case in cases for image in case.outputs]
-        features = self.network.of(images, cases[0].remember).astype(np.float64)
-        units = features / np.linalg.norm(features, axis=1, keepdims=True)
+        features = self.network.features(images, cases[0].remember).astype(np.float64)
+        unit_vectors = features / np.linalg.norm(features, axis=1, keepdims=True)
         # Over all pairs of unit vectors, the mean of 1 - cosine is their total variance.
-        return [{"diversity": float(own.var(0, ddof=1).sum())} for own in np.split(units, len(cases))]
+        return [{"diversity": float(vectors.var(0, ddof=1).sum())} for vectors in np.split(unit_vectors, len(cases))]

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.evaluator import Case, ItemScores
-from noiseknob.tasks.generation.judges.base import Judged
+from noiseknob.tasks.generation.judges.base import JudgeEvaluator
 from noiseknob.tasks.generation.judges.verdict import Verdict
 
 _ENDING = ' Keep the analysis under 100 words, then end with the line "Score: N", where N is a whole number.'
-TURNS = {  # Lowest score, highest score, question. The prompt stays hidden until fidelity has been judged.
+# Each metric's lowest score, highest score and question. The judge sees the prompt only after it has rated fidelity.
+TURNS = {
     "fidelity": (
         0,
         10,
@@ -36,7 +37,9 @@ TURNS = {  # Lowest score, highest score, question. The prompt stays hidden unti
 
 
 @dataclass
-class XIQE(Judged):
+class XIQE(JudgeEvaluator):
+    """Asks a judge to rate fidelity, alignment and aesthetics in one conversation. `overall` is their sum."""
+
     metrics: ClassVar = tuple(Metric(name, digits=2) for name in ("overall", *TURNS))
 
     def fingerprint(self) -> Any:

@@ -1,4 +1,4 @@
-"""How well id maps agree with each other, for `evaluator=consistency` and `evaluator=diversity`."""
+"""Measures how well id maps agree with each other, for `evaluator=consistency` and `evaluator=diversity`."""
 
 from itertools import combinations
 
@@ -9,9 +9,10 @@ from noiseknob.tasks.segmentation.matching import VOID, overlaps
 
 
 class SegmentConsistency(CleanComparison):
-    """Pairs each segment of either map with the other map's segment of highest IoU, since ids are arbitrary.
+    """Measures how well the id maps for a clean and a hazy image agree, as mean IoU and Dice.
 
-    The pooled figures compare labelled with void pixels, whatever their segment.
+    Ids are arbitrary, so each segment of either map is paired with the other map's segment of highest IoU. The pooled
+    metrics only compare which pixels are labelled and which are void, whatever their segment.
     """
 
     metrics = (
@@ -24,24 +25,28 @@ class SegmentConsistency(CleanComparison):
     def score(self, case: Case) -> ItemScores:
         assert case.clean_output is not None
         pairs, clean_area, hazy_area = overlaps(case.clean_output, case.output)
-        best = {(side, id_): 0.0 for side, area in enumerate((clean_area, hazy_area)) for id_ in area if id_ != VOID}
+        areas = clean_area, hazy_area  # Side 0 and side 1.
+        best_iou = {(side, id_): 0.0 for side, area in enumerate(areas) for id_ in area if id_ != VOID}
         labelled = {pair: shared for pair, shared in pairs.items() if VOID not in pair}
         for (clean, hazy), shared in labelled.items():
             iou = shared / (clean_area[clean] + hazy_area[hazy] - shared)
-            best[0, clean], best[1, hazy] = max(best[0, clean], iou), max(best[1, hazy], iou)
+            best_iou[0, clean], best_iou[1, hazy] = max(best_iou[0, clean], iou), max(best_iou[1, hazy], iou)
         return {
-            "segments": len(best),
-            "iou_sum": sum(best.values()),
-            "dice_sum": sum(2 * iou / (1 + iou) for iou in best.values()),
+            "segments": len(best_iou),
+            "iou_sum": sum(best_iou.values()),
+            "dice_sum": sum(2 * iou / (1 + iou) for iou in best_iou.values()),
             "both": sum(labelled.values()),
             "either": case.output.size - pairs.get((VOID, VOID), 0),
         }
 
 
 class SegmentDiversity(PairwiseEvaluator):
-    """100 minus the PQ between an item's samples. Neither is the truth, so a segment on void counts as unmatched."""
+    """Measures diversity as 100 minus the PQ between pairs of an item's samples.
 
-    # PQ's denominator, tp + fp / 2 + fn / 2, is half the segments of both maps. As for PQ, items are pooled.
+    Neither sample is ground truth, so a segment that lies on the other's void counts as unmatched.
+    """
+
+    # PQ's denominator, tp + fp / 2 + fn / 2, is half the number of segments in both maps. Items are pooled, as in PQ.
     metrics = (
         Metric("diversity", True, {"segments": 0.5, "iou_sum": -1}, {"segments": 0.5}, scale=100, if_empty=0, digits=2),
     )

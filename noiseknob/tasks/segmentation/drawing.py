@@ -1,4 +1,4 @@
-"""Id maps to look at, with each segment marked as the evaluator judged it."""
+"""Draws id maps, with each segment marked as matched, false, missed or ignored."""
 
 import colorsys
 from collections.abc import Mapping
@@ -14,37 +14,42 @@ from noiseknob.tasks.segmentation.matching import VOID, Matching, overlaps
 
 
 @cache
-def colour(number: int) -> tuple[int, ...]:
-    """Steps of the golden angle keep neighbouring numbers apart."""
+def segment_colour(number: int) -> tuple[int, ...]:
+    """Return an RGB colour for a number. Hues advance by the golden angle, so that close numbers look different."""
     lightness = (0.5, 0.68, 0.38)[number % 3]
     return tuple(round(255 * value) for value in colorsys.hls_to_rgb(number * 0.381966 % 1, lightness, 0.8))
 
 
 def _colour_numbers(ids: IdMap, truth: IdMap | None) -> dict[int, int]:
-    """For each id a number that stays put across points: that of the true segment which it covers most."""
+    """Return a colour number for each predicted id: that of the true segment which it overlaps most.
+
+    So an object has the same colour at every point of a sweep. Without ground truth, the number is the id.
+    """
     if truth is None:
         return {id_: id_ for id_ in present(ids)}
     counts = overlaps(truth, ids)
     numbers = {id_: number for number, id_ in enumerate(sorted(counts.first.keys() - {VOID}), start=1)}
     largest_last = sorted(counts.pairs, key=lambda pair: (pair[0] != VOID, counts.pairs[pair]))
-    return {id_: numbers.get(true, len(numbers) + id_) for true, id_ in largest_last if id_ != VOID}
+    return {id_: numbers.get(true_id, len(numbers) + id_) for true_id, id_ in largest_last if id_ != VOID}
 
 
-def _panel(name: str, caption: str, ids: IdMap, regions: Mapping[int, Region]) -> Panel:
-    """Looks up runs of equal pixels, which are far fewer than the pixels."""
-    listed, flat = sorted(regions), ids.ravel()
+def _region_panel(name: str, caption: str, ids: IdMap, regions: Mapping[int, Region]) -> Panel:
+    """Return the panel of an id map, given how each id is to be shown."""
+    sorted_ids, flat = sorted(regions), ids.ravel()
+    # Look up runs of equal pixels, which are far fewer than the pixels.
     starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
-    numbers = np.searchsorted([VOID, *listed], flat[starts]).astype(np.min_scalar_type(len(listed)))
+    numbers = np.searchsorted([VOID, *sorted_ids], flat[starts]).astype(np.min_scalar_type(len(sorted_ids)))
     pixels = np.repeat(numbers, np.diff(starts, append=len(flat))).reshape(ids.shape)
-    return Panel(name, caption, pixels, [regions[id_] for id_ in listed])
+    return Panel(name, caption, pixels, [regions[id_] for id_ in sorted_ids])
 
 
-def _matching(details: Any) -> Matching | None:
+def _parse_matching(details: Any) -> Matching | None:
+    """Return the matching in an evaluator's details, or None if they hold something else."""
     is_matching = isinstance(details, dict) and details.keys() == {"matched", "missed", "false", "ignored"}
     return Matching(**details) if is_matching else None
 
 
-def _prediction(example: Example, matching: Matching | None) -> Panel:
+def _prediction_panel(example: Example, matching: Matching | None) -> Panel:
     ids, marks, caption = resized(example.output, example.shape), {}, "Grey: void."
     if ids.dtype == bool:
         ids = ids.astype(np.uint8)
@@ -56,38 +61,44 @@ def _prediction(example: Example, matching: Matching | None) -> Panel:
     if labels:
         caption += " Numbers: each segment's share of the votes."
     regions = {
-        id_: Region(colour(number), marks.get(id_, "plain"), labels.get(id_, ""))
+        id_: Region(segment_colour(number), marks.get(id_, "plain"), labels.get(id_, ""))
         for id_, number in _colour_numbers(ids, example.truth).items()
     }
-    return _panel("prediction", caption, ids, regions)
+    return _region_panel("prediction", caption, ids, regions)
 
 
-def _truth(ids: IdMap, matching: Matching | None) -> Panel:
-    marks, other, caption = {}, "plain", ""
+def _truth_panel(ids: IdMap, matching: Matching | None) -> Panel:
+    marks, default_mark, caption = {}, "plain", ""
     if matching:
         marks = {id_: "matched" for id_, _, _ in matching.matched} | dict.fromkeys(matching.missed, "missed")
-        other, caption = "ignored", "Solid: matched. Yellow and black checks: missed. Faint: crowd."
-    regions = {id_: Region(colour(number), marks.get(id_, other)) for number, id_ in enumerate(present(ids), start=1)}
-    return _panel("truth", caption, ids, regions)
+        default_mark, caption = "ignored", "Solid: matched. Yellow and black checks: missed. Faint: crowd."
+    regions = {
+        id_: Region(segment_colour(number), marks.get(id_, default_mark))
+        for number, id_ in enumerate(present(ids), start=1)
+    }
+    return _region_panel("truth", caption, ids, regions)
 
 
 def panels(example: Example) -> list[Panel]:
-    matching = _matching(example.details)
-    prediction = _prediction(example, matching)
-    return [prediction] if example.truth is None else [prediction, _truth(example.truth, matching)]
+    """Return the panel of the prediction, followed by that of the ground truth if there is one."""
+    matching = _parse_matching(example.details)
+    prediction = _prediction_panel(example, matching)
+    return [prediction] if example.truth is None else [prediction, _truth_panel(example.truth, matching)]
 
 
 def summary(example: Example) -> str:
-    if not (matching := _matching(example.details)):
+    """Return the numbers of matched, false and missed segments as text, or an empty string without a matching."""
+    if not (matching := _parse_matching(example.details)):
         return ""
     return f"{len(matching.matched)} matched, {len(matching.false)} false, {len(matching.missed)} missed"
 
 
-def overlay(photo: Picture, output: NDArray[Any]) -> Picture:
-    """Each segment in a colour over the photo, with white outlines."""
-    panel = _prediction(Example(output, (photo.shape[0], photo.shape[1])), None)
+def overlay(image: Picture, output: NDArray[Any]) -> Picture:
+    """Return the input image with each segment drawn over it in colour, with white outlines."""
+    panel = _prediction_panel(Example(output, (image.shape[0], image.shape[1])), None)
     numbers = panel.pixels
-    picture = blended(photo, panel.picture(), np.where(numbers == VOID, np.float32(0), np.float32(0.6))[..., None])
-    picture[:-1][numbers[:-1] != numbers[1:]] = 255
-    picture[:, :-1][numbers[:, :-1] != numbers[:, 1:]] = 255
-    return picture
+    opacity = np.where(numbers == VOID, np.float32(0), np.float32(0.6))[..., None]
+    result = blended(image, panel.picture(), opacity)
+    result[:-1][numbers[:-1] != numbers[1:]] = 255
+    result[:, :-1][numbers[:, :-1] != numbers[:, 1:]] = 255
+    return result

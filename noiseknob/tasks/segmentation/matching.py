@@ -13,7 +13,13 @@ MAX_ID = 2**24 - 1  # As in COCO's PNGs.
 
 
 class Overlaps(NamedTuple):
-    """Pixel counts: for each pair of ids that meet, and for each id of either map."""
+    """The pixel counts of two id maps.
+
+    Attributes:
+        pairs: The size of the intersection, for each pair of ids that overlap.
+        first: The area of each id in the first map.
+        second: The area of each id in the second map.
+    """
 
     pairs: dict[tuple[int, int], int]
     first: dict[int, int]
@@ -21,48 +27,66 @@ class Overlaps(NamedTuple):
 
 
 def overlaps(first: IdMap, second: IdMap) -> Overlaps:
-    """Counts runs of equal pixels, of which a segmentation has about a hundred times fewer than pixels."""
+    """Return the intersections and areas of the ids in two maps of one shape, void included.
+
+    It counts runs of equal pixels, which in a segmentation are about a hundred times fewer than the pixels.
+    """
     a, b = first.ravel(), second.ravel()
     changes = np.empty(len(a), bool)
     np.not_equal(a[1:], a[:-1], out=changes[1:])
     changes[1:] |= b[1:] != b[:-1]
-    changes[::0xFFFF] = True
+    changes[::0xFFFF] = True  # Split long runs, so that each length fits in 16 bits.
     starts = np.flatnonzero(changes)
-    one_ids, other_ids = a.take(starts).astype(np.uint64), b.take(starts).astype(np.uint64)
-    if (one_ids | other_ids).max() > MAX_ID:
+    first_ids, second_ids = a.take(starts).astype(np.uint64), b.take(starts).astype(np.uint64)
+    if (first_ids | second_ids).max() > MAX_ID:
         raise ValueError(f"segment ids must lie between 0 and {MAX_ID}")
     lengths = np.diff(starts, append=len(a))
 
-    # A run as 24 + 24 + 16 bits, both ids and the length: sorting numbers is five times as fast as an argsort.
-    runs = np.sort(one_ids << 40 | other_ids << 16 | lengths.view(np.uint64))
+    # Pack each run's two ids and its length into 24 + 24 + 16 bits. Sorting those is five times as fast as an argsort.
+    runs = np.sort(first_ids << 40 | second_ids << 16 | lengths.view(np.uint64))
     pairs = runs >> 16
-    firsts = np.flatnonzero(np.append(True, pairs[1:] != pairs[:-1]))
+    pair_starts = np.flatnonzero(np.append(True, pairs[1:] != pairs[:-1]))
+    pixel_counts = np.add.reduceat(runs & 0xFFFF, pair_starts)
 
     result = Overlaps({}, {}, {})
-    for pair, count in zip(pairs[firsts].tolist(), np.add.reduceat(runs & 0xFFFF, firsts).tolist(), strict=True):
-        one, other = pair >> 24, pair & MAX_ID
-        result.pairs[one, other] = count
-        result.first[one] = result.first.get(one, 0) + count
-        result.second[other] = result.second.get(other, 0) + count
+    for pair, count in zip(pairs[pair_starts].tolist(), pixel_counts.tolist(), strict=True):
+        first_id, second_id = pair >> 24, pair & MAX_ID
+        result.pairs[first_id, second_id] = count
+        result.first[first_id] = result.first.get(first_id, 0) + count
+        result.second[second_id] = result.second.get(second_id, 0) + count
     return result
 
 
 @dataclass
 class Matching:
-    matched: list[tuple[int, int, float]]  # True id, predicted id, IoU.
+    """The outcome of matching one image's predicted segments to its true ones.
+
+    Attributes:
+        matched: The true id, the predicted id and the IoU of each true positive.
+        missed: The true ids of the false negatives.
+        false: The predicted ids of the false positives.
+        ignored: The ids of unmatched predictions that lie mostly on void or on a crowd.
+    """
+
+    matched: list[tuple[int, int, float]]
     missed: list[int]
     false: list[int]
-    ignored: list[int]  # Predictions that lie mostly on void or on a crowd.
+    ignored: list[int]
 
 
 def match(truth: Panoptic, prediction: Panoptic, counts: Overlaps, class_agnostic: bool = True) -> Matching:
-    """`counts` is `overlaps(truth.ids, prediction.ids)`."""
+    """Match the segments of a prediction to the true ones. `counts` is `overlaps(truth.ids, prediction.ids)`."""
     return match_segments(truth.segments, prediction.segments, counts, class_agnostic)
 
 
 def match_segments(
     truth: Mapping[int, Segment], prediction: Mapping[int, Segment], counts: Overlaps, class_agnostic: bool
 ) -> Matching:
+    """Match predicted segments to true ones at an IoU above 0.5, given the overlaps of their id maps.
+
+    Pixels that are void in the ground truth are left out of the union, and crowds are never matched. Unless
+    `class_agnostic` is set, matching segments must have the same category.
+    """
     pairs, true_area, predicted_area = counts
     matched = []
     for (true_id, predicted_id), shared in pairs.items():
@@ -73,14 +97,18 @@ def match_segments(
             if 2 * shared > union:
                 matched.append((true_id, predicted_id, shared / union))
 
-    found, used = {pair[0] for pair in matched}, {pair[1] for pair in matched}
-    missed = [id_ for id_, segment in truth.items() if not segment.crowd and id_ not in found]
-    # Only a category's last-listed crowd excuses a prediction. It is a quirk, but every published number has it.
+    matched_true, matched_predicted = {pair[0] for pair in matched}, {pair[1] for pair in matched}
+    missed = [id_ for id_, segment in truth.items() if not segment.crowd and id_ not in matched_true]
+    # Only the last-listed crowd of a category can make a prediction ignored. This quirk of panopticapi is in every
+    # published number. With `class_agnostic`, all segments share the key True.
     crowds = {class_agnostic or segment.category: id_ for id_, segment in truth.items() if segment.crowd}
     result = Matching(matched, missed, [], [])
     for id_, segment in prediction.items():
-        if id_ not in used:
+        if id_ not in matched_predicted:
             crowd = crowds.get(class_agnostic or segment.category, -1)
-            excused = pairs.get((VOID, id_), 0) + pairs.get((crowd, id_), 0)
-            (result.ignored if 2 * excused > predicted_area[id_] else result.false).append(id_)
+            on_void_or_crowd = pairs.get((VOID, id_), 0) + pairs.get((crowd, id_), 0)
+            if 2 * on_void_or_crowd > predicted_area[id_]:
+                result.ignored.append(id_)
+            else:
+                result.false.append(id_)
     return result

@@ -1,7 +1,14 @@
-"""Merges an ensemble's id maps: pixels that most members keep together are a segment. See docs/ensembles.md.
+"""Merges an ensemble's id maps into one, by voting on which pixels belong together. See docs/ensembles.md.
 
-All counts are integers, and ties go to the larger and then the upper piece. So neither the order of the members nor
-their ids can change a segment.
+Terms:
+    member: One id map of the ensemble.
+    segment: The pixels with one non-void id in one member.
+    piece: All pixels that have the same combination of ids across the members. No member separates them, so the
+        merge works on pieces instead of pixels.
+    region: A group of pieces, and a candidate for a segment of the merged map.
+
+All counts are integers, and ties go to the larger piece, and then to the one that starts higher in the image. So
+neither the order of the members nor their ids can change a merged segment.
 """
 
 import itertools
@@ -21,10 +28,49 @@ Integers = NDArray[np.int64]
 _PIECES_AT_ONCE = 2**14  # Bounds the memory for maps that are mostly noise.
 
 
+def merge(members: Sequence[IdMap], vote_th: float) -> Merged:
+    """Return the merged id map, and the confidence of each of its segments.
+
+    Args:
+        members: The id maps, all of one shape, with 0 for void.
+        vote_th: The lowest confidence at which a region is kept. Its confidence is the share of members that have a
+            segment that matches it. A higher threshold only removes segments, and moves no border.
+    """
+    pieces = Pieces(members)
+    labelled = np.flatnonzero(pieces.ids.any(0))
+    if not len(labelled):
+        return Merged(members[0], {})
+    segments = MemberSegments(pieces.ids[:, labelled], pieces.area[labelled])
+
+    # `region` holds the index of each labelled piece's region.
+    region = _initial_regions(segments)
+    region = _join_regions(segments, region)
+    region = segments.assign_pieces(*segments.region_overlaps(region))
+    region = np.where(_is_fringe(segments, region), 0, region + 1)  # Region 0 becomes void.
+
+    votes = _matching_segment_ids(segments, region)[1:]
+    region_ids = _choose_region_ids(votes, segments.ids)
+    shares = {id_: len(voters) / len(members) for id_, voters in zip(region_ids, votes, strict=True)}
+    confidence = {id_: share for id_, share in shares.items() if share >= vote_th}
+
+    id_of_region = np.array([VOID, *(id_ if id_ in confidence else VOID for id_ in region_ids)])
+    dtype = np.promote_types(members[0].dtype, np.min_scalar_type(max(confidence, default=0)))
+    id_of_piece = np.zeros(len(pieces.area), dtype)
+    id_of_piece[labelled] = id_of_region[region]
+    return Merged(pieces.to_id_map(id_of_piece), confidence)
+
+
 class Pieces:
-    """The members laid over one another. A piece is the pixels to which each member gives one id, the largest first."""
+    """The pieces into which the members cut the image, the largest first.
+
+    Attributes:
+        shape: The shape of the id maps.
+        area: The number of pixels in each piece.
+        ids: The id that each member gives each piece, of the shape (members, pieces).
+    """
 
     def __init__(self, members: Sequence[IdMap]) -> None:
+        # Find the runs of consecutive pixels in which no member's id changes.
         self.shape = members[0].shape
         flat = [member.ravel() for member in members]
         changes = np.zeros(len(flat[0]), bool)
@@ -34,131 +80,149 @@ class Pieces:
         starts = np.flatnonzero(changes)
         self._run_lengths = np.diff(starts, append=len(changes))
 
-        runs = np.stack([ids.take(starts) for ids in flat])
-        salt = np.random.default_rng(0).integers(2**64, size=len(members), dtype=np.uint64)
-        _, first_run, piece = np.unique(salt @ runs.astype(np.uint64), return_index=True, return_inverse=True)
+        # Runs with the same ids form a piece. They are grouped by a 64-bit hash of those ids.
+        run_ids = np.stack([ids.take(starts) for ids in flat])
+        multipliers = np.random.default_rng(0).integers(2**64, size=len(members), dtype=np.uint64)
+        hashes = multipliers @ run_ids.astype(np.uint64)
+        _, first_run, piece = np.unique(hashes, return_index=True, return_inverse=True)
         area = np.bincount(piece, self._run_lengths).astype(np.int64)
         order = np.lexsort([first_run, -area])
         self._piece_of_run = np.argsort(order)[piece]
         self.area: Integers = area[order]
-        self.ids = runs[:, first_run[order]]  # (members, pieces).
+        self.ids = run_ids[:, first_run[order]]
 
-    def painted(self, ids: NDArray[Any]) -> IdMap:
-        """The map in which each piece has the given id."""
-        return np.repeat(ids[self._piece_of_run], self._run_lengths).reshape(self.shape)
+    def to_id_map(self, id_of_piece: NDArray[Any]) -> IdMap:
+        """Return the id map in which each piece has the given id."""
+        return np.repeat(id_of_piece[self._piece_of_run], self._run_lengths).reshape(self.shape)
 
 
-class Ballots:
-    """The segments of all members, numbered through, as sets of pieces."""
+class MemberSegments:
+    """The segments of all members, numbered consecutively, each as a set of pieces.
 
-    def __init__(self, ids: NDArray[Any], area: Integers) -> None:
-        """`ids` is (members, pieces), and each piece is in some segment."""
-        self.area, self.labelled_by = area, np.count_nonzero(ids, axis=0)
-        self.ids: list[int] = []  # Each segment's id in its own member.
-        numbers = np.empty(ids.shape, np.int64)
+    Args:
+        ids: The id that each member gives each piece, of the shape (members, pieces). Every piece must be labelled,
+            that is non-void, in at least one member.
+        piece_area: The number of pixels in each piece.
+
+    Attributes:
+        ids: Each segment's id in its own member.
+        label_count: For each piece, the number of members that label it.
+        incidence: A sparse matrix (pieces, segments), with a 1 where the piece is part of the segment.
+    """
+
+    def __init__(self, ids: NDArray[Any], piece_area: Integers) -> None:
+        self.piece_area, self.label_count = piece_area, np.count_nonzero(ids, axis=0)
+        self.ids: list[int] = []
+        segment_index = np.empty(ids.shape, np.int64)
         for member, row in enumerate(ids):
-            own = np.unique(row[row != VOID])
-            numbers[member] = len(self.ids) + np.searchsorted(own, row)
-            self.ids += own.tolist()
-        segments, ends = numbers.T[ids.T != VOID], np.append(0, np.cumsum(self.labelled_by))
-        self.within = csr_array((np.ones_like(segments), segments, ends), (len(area), len(self.ids)))
+            member_ids = np.unique(row[row != VOID])
+            segment_index[member] = len(self.ids) + np.searchsorted(member_ids, row)
+            self.ids += member_ids.tolist()
+        columns, row_starts = segment_index.T[ids.T != VOID], np.append(0, np.cumsum(self.label_count))
+        self.incidence = csr_array((np.ones_like(columns), columns, row_starts), (len(piece_area), len(self.ids)))
 
-    def overlaps(self, region: Integers) -> tuple[csr_array, Integers]:
-        """Given each piece's region: the pixels that each region shares with each segment, and each region's area."""
-        pixels = csr_array((self.area, region, np.arange(len(region) + 1)), (len(region), region.max() + 1))
-        return pixels.T.tocsr() @ self.within, pixels.sum(0)
+    def region_overlaps(self, region: Integers) -> tuple[csr_array, Integers]:
+        """Return the number of pixels that each region shares with each segment, and each region's area.
 
-    def closest(self, overlaps: csr_array, area: Integers) -> Integers:
-        """For each piece, the region whose pixels are in one segment with it most often. Empty regions drop out."""
-        best, by_segment = [], overlaps.T.tocsr()
-        for start in range(0, len(self.area), _PIECES_AT_ONCE):
-            together = self.within[start : start + _PIECES_AT_ONCE] @ by_segment
-            votes, rows = together.data / area[together.indices], together.indptr
-            most = np.repeat(np.maximum.reduceat(votes, rows[:-1]), np.diff(rows))
-            best.append(np.minimum.reduceat(np.where(votes == most, together.indices, len(area)), rows[:-1]))
-        return _renumbered(np.concatenate(best))
+        `region` is each piece's region. The first result is a sparse matrix (regions, segments).
+        """
+        pixels = csr_array((self.piece_area, region, np.arange(len(region) + 1)), (len(region), region.max() + 1))
+        return pixels.T.tocsr() @ self.incidence, pixels.sum(0)
 
+    def assign_pieces(self, overlaps: csr_array, region_area: Integers) -> Integers:
+        """Return for each piece the region that shares its segment in the most members.
 
-def _renumbered(region: Integers) -> Integers:
-    return (np.cumsum(np.bincount(region) > 0) - 1)[region]
-
-
-def _first_regions(ballots: Ballots) -> Integers:
-    """One grows from the largest piece of each segment."""
-    by_segment = ballots.within.tocsc()
-    cores = np.unique(by_segment.indices[by_segment.indptr[:-1]])
-    return ballots.closest(ballots.within[cores], np.ones_like(cores))
+        The number of members is averaged over the region's pixels, and a tie goes to the first region. Regions that
+        get no piece are dropped, and the others are renumbered. The arguments are as `region_overlaps` returns them.
+        """
+        best_regions, by_segment = [], overlaps.T.tocsr()
+        for start in range(0, len(self.piece_area), _PIECES_AT_ONCE):
+            together = self.incidence[start : start + _PIECES_AT_ONCE] @ by_segment  # (pieces, regions).
+            # The argmax of each row of that sparse matrix, after dividing by the regions' areas.
+            votes, row_starts = together.data / region_area[together.indices], together.indptr
+            most_votes = np.repeat(np.maximum.reduceat(votes, row_starts[:-1]), np.diff(row_starts))
+            candidates = np.where(votes == most_votes, together.indices, len(region_area))
+            best_regions.append(np.minimum.reduceat(candidates, row_starts[:-1]))
+        return _renumber(np.concatenate(best_regions))
 
 
-def _joined(ballots: Ballots, region: Integers) -> Integers:
-    """Joins regions while they are together in over half of the members that label the better labelled one."""
+def _initial_regions(segments: MemberSegments) -> Integers:
+    """Return each piece's region, with one region for each seed. The largest piece of each segment is a seed.
+
+    Each piece is assigned to the seed that shares its segment in the most members.
+    """
+    by_segment = segments.incidence.tocsc()
+    seeds = np.unique(by_segment.indices[by_segment.indptr[:-1]])  # A segment's first piece is its largest.
+    return segments.assign_pieces(segments.incidence[seeds], np.ones_like(seeds))
+
+
+def _join_regions(segments: MemberSegments, region: Integers) -> Integers:
+    """Join pairs of regions that most members put in one segment, until none is left. Return each piece's region.
+
+    "Most" means more than half of the members that label a region, for whichever of the two regions more members
+    label. Numbers of members are averaged over the regions' pixels.
+    """
     while True:
-        overlaps, area = ballots.overlaps(region)
+        overlaps, area = segments.region_overlaps(region)
         voters = overlaps.sum(1) / area
         pairs = (overlaps @ overlaps.T).tocoo()
-        one, other = pairs.coords
-        share = pairs.data / (area[one] * area[other]) / np.maximum(voters[one], voters[other])
-        majorities = np.flatnonzero((one < other) & (share > 0.5))
-        if not len(majorities):
+        first, second = pairs.coords
+        members_together = pairs.data / (area[first] * area[second])
+        share = members_together / np.maximum(voters[first], voters[second])
+        to_join = np.flatnonzero((first < second) & (share > 0.5))
+        if not len(to_join):
             return region
-        becomes = np.arange(len(area))
-        busy: set[int] = set()
-        for pair in sorted(majorities, key=lambda pair: (-share[pair], one[pair], other[pair])):
-            if busy.isdisjoint(both := (one[pair], other[pair])):
-                busy.update(both)
-                becomes[other[pair]] = one[pair]
-        region = _renumbered(becomes[region])
+
+        # Join the pairs with the highest share first, and each region at most once in a round.
+        new_index = np.arange(len(area))
+        joined: set[int] = set()
+        for pair in sorted(to_join, key=lambda pair: (-share[pair], first[pair], second[pair])):
+            if joined.isdisjoint(both := (first[pair], second[pair])):
+                joined.update(both)
+                new_index[second[pair]] = first[pair]
+        region = _renumber(new_index[region])
 
 
-def _is_fringe(ballots: Ballots, region: Integers) -> NDArray[np.bool_]:
-    """Whether a piece is labelled by under half as many members as the best labelled one of its region.
+def _is_fringe(segments: MemberSegments, region: Integers) -> NDArray[np.bool_]:
+    """Return for each piece whether its `label_count` is less than half of the highest one in its region.
 
-    With such pieces, a segment on a void background would be the union of the members' masks.
+    Such pieces become void. Otherwise a segment on a void background would be the union of the members' masks.
     """
-    most = np.zeros(region.max() + 1, np.int64)
-    np.maximum.at(most, region, ballots.labelled_by)
-    return 2 * ballots.labelled_by < most[region]
+    highest_count = np.zeros(region.max() + 1, np.int64)
+    np.maximum.at(highest_count, region, segments.label_count)
+    return 2 * segments.label_count < highest_count[region]
 
 
-def _votes(ballots: Ballots, region: Integers) -> list[list[int]]:
-    """For each region, the ids of the members' segments that match it, by an IoU over 0.5."""
-    overlaps, area = ballots.overlaps(region)
+def _matching_segment_ids(segments: MemberSegments, region: Integers) -> list[list[int]]:
+    """Return for each region the ids of the members' segments that match it, with an IoU above 0.5.
+
+    Each is one member's vote for the region, since at most one segment of a member can match.
+    """
+    overlaps, area = segments.region_overlaps(region)
     pairs, segment_area = overlaps.tocoo(), overlaps.sum(0)
-    regions, segments = pairs.coords
-    matched = 3 * pairs.data > area[regions] + segment_area[segments]
+    region_index, segment_index = pairs.coords
+    matched = 3 * pairs.data > area[region_index] + segment_area[segment_index]  # IoU > 0.5, in integers.
     votes: list[list[int]] = [[] for _ in area]
-    for number, segment in zip(regions[matched].tolist(), segments[matched].tolist(), strict=True):
-        votes[number].append(ballots.ids[segment])
+    for index, segment in zip(region_index[matched].tolist(), segment_index[matched].tolist(), strict=True):
+        votes[index].append(segments.ids[segment])
     return votes
 
 
-def _names(votes: Sequence[Sequence[int]], members_ids: Sequence[int]) -> list[int]:
-    """A region keeps the id that its voters mostly give it, unless one with more votes has taken that."""
-    names: dict[int, int] = {}
+def _choose_region_ids(votes: Sequence[Sequence[int]], member_ids: Sequence[int]) -> list[int]:
+    """Return a distinct id for each region: the most common id among its votes that is still free.
+
+    Regions with more votes choose first. A region with no free id among its votes gets one that no member uses.
+    """
+    chosen: dict[int, int] = {}
     taken: set[int] = set()
-    spare = itertools.filterfalse(set(members_ids).__contains__, itertools.count(1))
-    for number in sorted(range(len(votes)), key=lambda number: -len(votes[number])):
-        wishes = Counter(id_ for id_ in sorted(votes[number]) if id_ not in taken)
-        names[number] = int(wishes.most_common(1)[0][0]) if wishes else next(spare)
-        taken.add(names[number])
-    return [names[number] for number in range(len(votes))]
+    unused_ids = itertools.filterfalse(set(member_ids).__contains__, itertools.count(1))
+    for index in sorted(range(len(votes)), key=lambda index: -len(votes[index])):
+        free_ids = Counter(id_ for id_ in sorted(votes[index]) if id_ not in taken)
+        chosen[index] = int(free_ids.most_common(1)[0][0]) if free_ids else next(unused_ids)
+        taken.add(chosen[index])
+    return [chosen[index] for index in range(len(votes))]
 
 
-def merge(members: Sequence[IdMap], vote_th: float) -> Merged:
-    """`vote_th` only takes segments away: it moves no border."""
-    pieces = Pieces(members)
-    labelled = np.flatnonzero(pieces.ids.any(0))
-    if not len(labelled):
-        return Merged(members[0], {})
-    ballots = Ballots(pieces.ids[:, labelled], pieces.area[labelled])
-    region = _joined(ballots, _first_regions(ballots))
-    region = ballots.closest(*ballots.overlaps(region))
-    region = np.where(_is_fringe(ballots, region), 0, region + 1)
-
-    votes = _votes(ballots, region)[1:]
-    names = _names(votes, ballots.ids)
-    shares = {name: len(voters) / len(members) for name, voters in zip(names, votes, strict=True)}
-    confidence = {name: share for name, share in shares.items() if share >= vote_th}
-    ids = np.zeros(len(pieces.area), np.promote_types(members[0].dtype, np.min_scalar_type(max(confidence, default=0))))
-    ids[labelled] = np.array([VOID, *(name if name in confidence else VOID for name in names)])[region]
-    return Merged(pieces.painted(ids), confidence)
+def _renumber(region: Integers) -> Integers:
+    """Return the region indices renumbered from 0 without gaps, in the same order."""
+    return (np.cumsum(np.bincount(region) > 0) - 1)[region]

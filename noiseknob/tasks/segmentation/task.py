@@ -1,4 +1,4 @@
-"""Segmentation: the model gives an id map."""
+"""The segmentation task, in which the model returns an id map."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,6 +27,8 @@ def _error_chart(by: str, parts: Sequence[str]) -> BarChart:
 
 
 class Segmentation(Task):
+    """Outputs are integer id maps of the shape (rows, cols), with 0 for void."""
+
     name = "segments"
     file_label = "ids"
     evaluators = "panoptic (with labels), consistency, diversity or none"

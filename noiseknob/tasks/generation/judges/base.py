@@ -1,4 +1,4 @@
-"""What evaluators with a judge share: their keys, and when a stored verdict is served."""
+"""The base class of the evaluators that ask a judge: their config keys, and when a stored verdict is reused."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,10 +27,24 @@ WEIGHTS = HubFiles(
 
 
 @dataclass
-class Judged:
-    judge: str = WEIGHTS.default  # A Hub id or folder; with `base_url`, the endpoint's name for its model.
+class JudgeEvaluator:
+    """The base of the evaluators that ask a vision-language model about each generated image.
+
+    Subclasses set `metrics` and implement `verdicts`.
+
+    Attributes:
+        judge: A Hub id or folder. With `base_url`, the endpoint's name for its model.
+        base_url: The URL of an OpenAI-compatible endpoint, or None to run the judge locally.
+        api_key_env: The environment variable that holds the API key. The key itself is never part of a config.
+        max_tokens: The maximum length of a reply.
+        timeout: The seconds to wait for a remote judge's reply.
+        retries: How often a failed request is retried.
+        concurrency: How many items a remote judge is asked about at a time.
+    """
+
+    judge: str = WEIGHTS.default
     base_url: str | None = None
-    api_key_env: str = "OPENAI_API_KEY"  # The key itself is never part of a config.
+    api_key_env: str = "OPENAI_API_KEY"
     max_tokens: int = 400
     timeout: float = 120.0
     retries: int = 5
@@ -70,12 +84,13 @@ class Judged:
             WEIGHTS.locate(self.judge, fetch)
 
     def fingerprint(self) -> Any:
-        who = [self.base_url.rstrip("/"), self.judge] if self.base_url else component_digest(WEIGHTS.locate(self.judge))
-        return [JUDGING_VERSION, who, self.max_tokens]
+        if self.base_url:
+            return [JUDGING_VERSION, [self.base_url.rstrip("/"), self.judge], self.max_tokens]
+        return [JUDGING_VERSION, component_digest(WEIGHTS.locate(self.judge)), self.max_tokens]
 
     def prepare(self, device: str) -> None:
         self.device = device
-        _ = self.asked
+        _ = self.backend
 
     @cached_property
     def _endpoint(self) -> "Endpoint":
@@ -85,7 +100,8 @@ class Judged:
         return Endpoint(self.base_url, self.judge, self.api_key_env, self.timeout, self.retries)
 
     @cached_property
-    def asked(self) -> Judge:
+    def backend(self) -> Judge:
+        """The remote or local judge. It is created on first use."""
         if self.base_url:
             from noiseknob.tasks.generation.judges.remote import RemoteJudge
 
@@ -95,29 +111,39 @@ class Judged:
         return LocalJudge(WEIGHTS.locate(self.judge), self.device, self.max_tokens)
 
     def still_good(self, row: ItemScores) -> bool:
-        return not row.get("unanswered") and self._still_served(row.get("judge"))
+        """Return whether stored scores can be reused: the judge answered, and is still the same model."""
+        return not row.get("unanswered") and self._is_current_model(row.get("judge"))
 
-    def _still_served(self, model: str | None) -> bool:
+    def _is_current_model(self, model: str | None) -> bool:
+        """Return whether the endpoint still serves the model of this name. A local judge records None."""
         return model is None or self._endpoint.serves(model)
 
-    def _remembered(self, case: Case, question: Any, ask: Callable[[], Verdict]) -> Verdict:
-        def good(stored: list[Any]) -> bool:
-            verdict = Verdict(*stored)
-            return not verdict.is_empty and self._still_served(verdict.model)
+    def _stored_or_new_verdict(self, case: Case, question: Any, ask: Callable[[], Verdict]) -> Verdict:
+        """Return the stored verdict on this image and question, or else call `ask` and store its verdict.
 
-        return Verdict(*case.remember([case.output, question], ask, good=good))
+        A stored verdict is not used if it is empty, or comes from a model that the endpoint no longer serves.
+        """
+
+        def is_reusable(stored: list[Any]) -> bool:
+            verdict = Verdict(*stored)
+            return not verdict.is_empty and self._is_current_model(verdict.model)
+
+        return Verdict(*case.remember([case.output, question], ask, good=is_reusable))
 
     def rate(self, case: Case, turns: Sequence[str], low: int, high: int) -> Verdict:
-        verdict = self._remembered(case, turns, lambda: self.asked.rate(case.output, turns, low, high))
-        if self.base_url and verdict.score is not None:  # The reply is what was dear; a stored reading may be wrong.
+        """Return `Judge.rate` for the case's generated image, from the store if possible."""
+        verdict = self._stored_or_new_verdict(case, turns, lambda: self.backend.rate(case.output, turns, low, high))
+        if self.base_url and verdict.score is not None:
+            # Only the reply is expensive. Parse it again, because an earlier parser may have misread its score.
             return verdict._replace(score=parse_score(verdict.reply, low, high))
         return verdict
 
-    def agree(self, case: Case, question: str) -> Verdict:
-        return self._remembered(case, question, lambda: self.asked.agree(case.output, question))
+    def ask_yes_no(self, case: Case, question: str) -> Verdict:
+        """Return `Judge.ask_yes_no` for the case's generated image, from the store if possible."""
+        return self._stored_or_new_verdict(case, question, lambda: self.backend.ask_yes_no(case.output, question))
 
     def verdicts(self, case: Case) -> Iterator[tuple[str, Verdict]]:
-        """Each metric's name and verdict, as it is answered."""
+        """Yield each metric's name and verdict, as soon as the judge has answered."""
         raise NotImplementedError
 
     def score(self, case: Case) -> ItemScores:
