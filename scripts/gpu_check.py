@@ -18,15 +18,15 @@ import torch
 from scripts.bench.timing import WORK, Row
 
 GPU = torch.cuda.is_available()
-BENCHMARKS = ("unet", "guided", "precision")  # The most telling first, in case time runs out.
+BENCHMARKS = ("unet", "guided", "precision")  # The most informative first, in case time runs out.
 _MAKE_WEIGHTS = (
     "import sys, pathlib; from scripts.bench import weights; "
     "getattr(weights, sys.argv[1])(pathlib.Path(sys.argv[2]), sys.argv[3])"
 )
 
 
-def _run(arguments: Sequence[object], deadline: float, capture: bool = False) -> tuple[str | None, str]:
-    """Runs Python. Gives what went wrong, if anything, and what it printed until then."""
+def _run_python(arguments: Sequence[object], deadline: float, capture: bool = False) -> tuple[str | None, str]:
+    """Run Python until the deadline. Return why it failed, or None, and with `capture` what it printed."""
     if time.monotonic() >= deadline:
         return "out of time", ""
     process = subprocess.Popen(
@@ -46,7 +46,7 @@ def _run(arguments: Sequence[object], deadline: float, capture: bool = False) ->
     return "failed" if process.returncode else None, printed
 
 
-def _machine() -> str:
+def _describe_machine() -> str:
     if not GPU:
         return f"No GPU: tiny networks on the CPU, which say nothing of speed. torch {torch.__version__}"
     cudnn = torch.backends.cudnn.version()
@@ -59,27 +59,27 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=7.75 if GPU else 30, help="what is not done by then is cut")
     arguments = parser.parse_args()
     deadline, work = time.monotonic() + 60 * arguments.minutes, arguments.work.absolute()
-    print(_machine(), flush=True)
+    print(_describe_machine(), flush=True)
 
-    with ThreadPoolExecutor() as pool:  # Drawing the weights needs no GPU, so it goes on beside the tests.
+    with ThreadPoolExecutor() as pool:  # Making the random weights needs no GPU, so it runs during the tests.
         for model in ("ldmseg", "stable_diffusion"):
-            pool.submit(_run, ["-c", _MAKE_WEIGHTS, model, work, "full" if GPU else "tiny"], deadline)
-        tests, _ = _run(["-m", "pytest", "-m", "gpu", "--numprocesses=auto", "--maxprocesses=3"], deadline)
+            pool.submit(_run_python, ["-c", _MAKE_WEIGHTS, model, work, "full" if GPU else "tiny"], deadline)
+        tests, _ = _run_python(["-m", "pytest", "-m", "gpu", "--numprocesses=auto", "--maxprocesses=3"], deadline)
 
-    rows, faults = [], [tests]
+    rows, failures = [], [tests]
     for name in BENCHMARKS:
         print(f"Measuring {name}...", flush=True)
         options = ["--only", name, "--work", work, *([] if GPU else ["--small"])]
-        fault, printed = _run(["-m", "scripts.bench", *options], deadline, capture=True)
+        failure, printed = _run_python(["-m", "scripts.bench", *options], deadline, capture=True)
         rows += [line for line in printed.splitlines() if line.startswith("|")]
-        if fault:
-            rows.append(Row("The rest", "", f"Not measured: {fault}").markdown(name))
-        faults.append(fault)
+        if failure:
+            rows.append(Row("The rest", "", f"Not measured: {failure}").markdown(name))
+        failures.append(failure)
 
-    print(f"\n{_machine()}. Tests: {tests or 'passed'}.\n", Row.HEADER, *rows, sep="\n")
-    if "out of time" in faults:
+    print(f"\n{_describe_machine()}. Tests: {tests or 'passed'}.\n", Row.HEADER, *rows, sep="\n")
+    if "out of time" in failures:
         print('\nWeights and compiled kernels are kept, so a second run is quicker. Or add ARGS="--minutes 20".')
-    return any(faults)
+    return any(failures)
 
 
 if __name__ == "__main__":

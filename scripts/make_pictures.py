@@ -1,4 +1,4 @@
-"""Draws the pictures of the docs.
+"""Draws the figures in the docs.
 
 python scripts/make_pictures.py mini SWEEP_FOLDER docs/mini.png     from the folder of `make sweep`
 python scripts/make_pictures.py budget SWEEP_FOLDER docs/budget.png from that of experiment=budget
@@ -22,7 +22,7 @@ from noiseknob.sweeps.sweep import Sweep
 
 
 def mini(folder: str) -> Figure:
-    """The three scenes whose PQ changes most."""
+    """Draw the predictions at five values of `lam`, for the three scenes whose PQ changes most."""
     comparison = Comparison([Sweep.open(Path(folder))])
     rows, examples = [comparison.rows[number] for number in (0, 2, 4, 6, 7)], Examples(comparison, on_input=True)
     items = examples.items[:3]
@@ -34,6 +34,7 @@ def mini(folder: str) -> Figure:
 
 
 def budget(folder: str) -> Figure:
+    """Plot PQ against network passes, for single samples and ensembles."""
     rows = Comparison([Sweep.open(Path(folder))]).rows
     metric, figure = rows[0].point.metrics[0], Figure((5.6, 2.3))
     axes = figure.subplots()
@@ -51,6 +52,7 @@ def budget(folder: str) -> Figure:
 
 
 def cifar() -> Figure:
+    """Draw CIFAR-10 samples for four seeds at six values of `lam`."""
     import torch
     from diffusers import DDIMPipeline
 
@@ -64,6 +66,6 @@ def cifar() -> Figure:
 
 if __name__ == "__main__":
     name, *folders, target = sys.argv[1:]
-    pictures: dict[str, Callable[..., Figure]] = {"mini": mini, "budget": budget, "cifar": cifar}
+    figures: dict[str, Callable[..., Figure]] = {"mini": mini, "budget": budget, "cifar": cifar}
     with rc_context(STYLE if name == "budget" else None):
-        pictures[name](*folders).savefig(target, dpi=100, bbox_inches="tight")
+        figures[name](*folders).savefig(target, dpi=100, bbox_inches="tight")

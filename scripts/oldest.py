@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[1]
 _BORROWED = ("torch", "panopticapi")  # Gigabytes that depend on the machine, and a package without releases.
 
 
-def pins(project: dict[str, Any]) -> list[str]:
+def lower_bound_pins(project: dict[str, Any]) -> list[str]:
+    """Return `name==version` for the lower bound of each dependency, without the borrowed ones and the dev extra."""
     extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
     found = []
     for requirement in (Requirement(line) for lines in (project["dependencies"], *extras) for line in lines):
@@ -33,8 +34,11 @@ def pins(project: dict[str, Any]) -> list[str]:
     return found
 
 
-def _borrow(site_packages: Path) -> None:
-    """Only these: an old release may trip over a package that only a newer one would have installed."""
+def _link_borrowed_packages(site_packages: Path) -> None:
+    """Link this environment's torch and panopticapi into the second environment.
+
+    Nothing else is linked, because an old release may fail on a package that only a newer one would have installed.
+    """
     ours = Path(sysconfig.get_path("purelib"))
     for name in {"panopticapi", *(file.parts[0] for file in metadata.files("torch") or ())} - {".."}:
         (site_packages / name).unlink(missing_ok=True)
@@ -42,7 +46,7 @@ def _borrow(site_packages: Path) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
-    """This module is also a plug-in of the run that it starts."""
+    """Keep only the first case of each test. This module is also a pytest plug-in for the run that it starts."""
     first_cases: dict[str, pytest.Function] = {}
     for item in items:
         first_cases.setdefault(item.nodeid.partition("[")[0], item)
@@ -55,10 +59,10 @@ def main() -> int:
     arguments, for_pytest = parser.parse_known_args()
     folder, project = arguments.venv.absolute(), tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     venv.create(folder, symlinks=True)
-    _borrow(Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)})))
+    _link_borrowed_packages(Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)})))
     python, extras = folder / "bin/python", ",".join(set(project["optional-dependencies"]) - set(_BORROWED))
     pip = [sys.executable, "-m", "pip", "--python", python]
-    install = [*pip, "install", "--quiet", "--no-compile", "--editable", f".[{extras}]", *pins(project)]
+    install = [*pip, "install", "--quiet", "--no-compile", "--editable", f".[{extras}]", *lower_bound_pins(project)]
     test = [
         python,
         "-m",

@@ -25,21 +25,22 @@ Batches = Iterator[tuple[Tensor, Tensor]]
 
 
 def batches() -> Batches:
-    """Fresh scenes without end, as pixels and one-hot labels. Labels are dealt at random; 0 is void."""
+    """Yield batches of new scenes forever, as pixels and one-hot labels. Labels are assigned at random; 0 is void."""
     for start in range(0, 2**62, BATCH):
-        pictures, maps = zip(*(draw_scene(start + n, TRAIN_STREAM) for n in range(BATCH)), strict=True)
+        images, maps = zip(*(draw_scene(start + n, TRAIN_STREAM) for n in range(BATCH)), strict=True)
         labels = torch.stack([1 + torch.randperm(LABELS - 1)[torch.from_numpy(ids).long()] for ids in maps])
-        pixels = torch.from_numpy(np.stack(pictures)) / 127.5 - 1
+        pixels = torch.from_numpy(np.stack(images)) / 127.5 - 1
         yield pixels.permute(0, 3, 1, 2), torch.eye(LABELS)[labels].permute(0, 3, 1, 2)
 
 
 def label_latents(masks: Tensor) -> tuple[Tensor, Tensor]:
-    """The latents of one-hot labels, and the share of each cell that each label covers."""
+    """Return the latents of one-hot labels, and the share of each cell that each label covers."""
     cover = F.avg_pool2d(masks, SIZE // LATENT_SIZE)
     return torch.einsum("blhw,lc->bchw", cover, CODES), cover
 
 
 def decoder_loss(net: MiniNetwork, _pixels: Tensor, masks: Tensor) -> Tensor:
+    """Return the label decoder's loss on noisy latents."""
     latents, _ = label_latents(masks)
     noise = 0.3 * LATENT_SCALE * torch.rand(BATCH, 1, 1, 1) * torch.randn_like(latents)
     logits = F.interpolate(net.decoder(latents + noise), scale_factor=2, mode="bilinear")
@@ -48,6 +49,7 @@ def decoder_loss(net: MiniNetwork, _pixels: Tensor, masks: Tensor) -> Tensor:
 
 
 def diffusion_loss(net: MiniNetwork, pixels: Tensor, masks: Tensor) -> Tensor:
+    """Return the denoiser's loss, plus the encoder's loss for grouping the cells of a segment."""
     x0, cover = label_latents(masks)
     encoding = net.encoder(pixels)
 
@@ -78,6 +80,7 @@ def fit(
     steps: int,
     out: Path,
 ) -> None:
+    """Train these parameters, save their moving average to `out`, and load that average into `net`."""
     optimizer = torch.optim.AdamW(parameters, weight_decay=0.01, betas=(0.9, 0.99), fused=True)
     rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.05)
     average = AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.99))

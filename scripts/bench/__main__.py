@@ -13,10 +13,10 @@ from pathlib import Path
 from scripts.bench.timing import WORK, Bench, Row
 
 
-def benchmarks() -> dict[str, str]:
-    """Each public function in this folder whose one parameter is `bench`, with its module.
+def find_benchmarks() -> dict[str, str]:
+    """Return the module of each benchmark. A benchmark is a public function whose only parameter is `bench`.
 
-    They are read, not imported, so that none is measured with another's imports in memory.
+    The files are parsed, not imported, so that no benchmark is measured with another's imports in memory.
     """
     return {
         node.name: path.stem
@@ -29,11 +29,11 @@ def benchmarks() -> dict[str, str]:
 
 
 def main() -> int:
-    modules = benchmarks()
+    modules = find_benchmarks()
     parser = argparse.ArgumentParser("python -m scripts.bench", description=__doc__)
     parser.add_argument("--only", choices=list(modules), help="one benchmark (default: all)")
     parser.add_argument("--work", type=Path, default=WORK, help="where about 8 GB of inputs are kept")
-    parser.add_argument("--images", type=int, help="photos, prompts or pairs, in place of each benchmark's own number")
+    parser.add_argument("--images", type=int, help="images, prompts or pairs, in place of each benchmark's own number")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--small", action="store_true", help="tiny networks in place of the full-size ones")
     arguments = parser.parse_args()

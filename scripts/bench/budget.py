@@ -1,4 +1,4 @@
-"""Benchmarks of what a budget of passes buys: ensembles, their merge, and the tuner. See docs/ensembles.md."""
+"""Benchmarks for a fixed budget of network passes: ensembles, their merge, and the tuner. See docs/ensembles.md."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -35,8 +35,8 @@ class Setting(NamedTuple):
         return cls(*map(point.setting, ("schedule.lam", "sampler.steps", "sampler.ensemble")))
 
 
-def _member(number: int) -> IdMap:
-    """The same regions, of which about 25 show, with ragged borders of its own."""
+def _ensemble_member(number: int) -> IdMap:
+    """Return a synthetic id map. All have the same regions, about 25 of them visible, with different ragged borders."""
     fields = np.random.default_rng(0).normal(size=(27, 4, 5))
     details = np.random.default_rng([0, number]).normal(0, 0.12, (27, 30, 40))
 
@@ -48,11 +48,13 @@ def _member(number: int) -> IdMap:
 
 
 def merge(bench: Bench) -> Iterator[str]:
-    members = [_member(number) for number in range(10)]
+    """Time the merge of ten COCO-size id maps."""
+    members = [_ensemble_member(number) for number in range(10)]
     yield f"ten 640×480 maps of 25 segments: {median_ms(lambda: merge_segments(members, 0.5)):.0f} ms (target: 30 ms)"
 
 
 def budget(bench: Bench) -> Iterator[str]:
+    """Measure the PQ that ensembles gain for the same number of passes."""
     out = bench.folder()
     bench.noiseknob("run", "experiment=budget", f"dataset.limit={bench.images or 512}", "logger=none", out=out)
     rows = {Setting.of(row.point): row for row in Comparison([Sweep.open(out)]).rows}
@@ -63,19 +65,19 @@ def budget(bench: Bench) -> Iterator[str]:
     yield f"passes that reach the baseline's PQ: {fewest} (target: 10)"
 
 
-def _listed(lams: Iterable[float], steps: Iterable[int], ensembles: Iterable[int]) -> list[str]:
+def _grid_overrides(lams: Iterable[float], steps: Iterable[int], ensembles: Iterable[int]) -> list[str]:
     lists = {"schedule.lam": lams, "sampler.steps": steps, "sampler.ensemble": ensembles}
     return [f"{key}={','.join(map(str, values))}" for key, values in lists.items()]
 
 
-def _sampled(folders: Iterable[Path]) -> int:
-    """The passes that these sweeps made, rather than found in the store."""
+def _sampled_passes(folders: Iterable[Path]) -> int:
+    """Return the network passes that these sweeps ran, without those whose samples were in the store."""
     results = [result for folder in folders for result in results_of(Sweep.open(folder))]
     return sum(result.facts["work"].get("sampled", 0) * result.point.setting("sampler.steps") for result in results)
 
 
-def _cost(items: Mapping[Setting, int]) -> int:
-    """The passes for so many items of each setting. Ensembles share their members."""
+def _passes_needed(items: Mapping[Setting, int]) -> int:
+    """Return the network passes for the given number of items of each setting. Ensembles share their members."""
     members: dict[Setting, int] = {}
     for setting, count in items.items():
         for member in (setting._replace(ensemble=number) for number in range(setting.ensemble)):
@@ -83,8 +85,8 @@ def _cost(items: Mapping[Setting, int]) -> int:
     return sum(member.steps * count for member, count in members.items())
 
 
-def _replay(terms: Mapping[Setting, Floats], order: Any) -> tuple[Setting | None, int]:
-    """The winner and the cost of the tuner's two races, with the items in this order."""
+def _replay_tuner(terms: Mapping[Setting, Floats], order: Any) -> tuple[Setting | None, int]:
+    """Replay the tuner's two races on stored scores, with the items in this order. Return the winner and the passes."""
     reached = dict.fromkeys(terms, 0)
 
     def scores(settings: Sequence[Setting], size: int) -> dict[Setting, float]:
@@ -98,28 +100,32 @@ def _replay(terms: Mapping[Setting, Floats], order: Any) -> tuple[Setting | None
     winner = race(list(terms), sizes, scores, difference, True).winner
     if winner and winner.lam != 1:
         race([setting for setting in terms if setting.lam == 1], sizes, scores, difference, True)
-    return winner, _cost(reached)
+    return winner, _passes_needed(reached)
 
 
 def tune(bench: Bench) -> Iterator[str]:
+    """Compare the tuner's cost and winner with those of the full grid."""
     store, out, common = bench.folder(), bench.folder(), [f"dataset.limit={bench.images or 1024}", "logger=none"]
-    bench.noiseknob("tune", "--passes", PASSES, *_listed(LAMS, STEPS, ENSEMBLES), *common, store=store, out=out)
-    searching, reporting = _sampled(out.glob("search/*")), _sampled([out])
+    bench.noiseknob("tune", "--passes", PASSES, *_grid_overrides(LAMS, STEPS, ENSEMBLES), *common, store=store, out=out)
+    searching, reporting = _sampled_passes(out.glob("search/*")), _sampled_passes([out])
     chosen = Setting(*json.loads((out / "tune.json").read_text())["winner"].values())
 
     terms: dict[Setting, Floats] = {}
     for steps in STEPS:
-        grid, out = _listed(LAMS, [steps], [size for size in ENSEMBLES if size * steps <= PASSES]), bench.folder()
+        grid, out = (
+            _grid_overrides(LAMS, [steps], [size for size in ENSEMBLES if size * steps <= PASSES]),
+            bench.folder(),
+        )
         bench.noiseknob("run", "-m", *grid, *common, "dataset.part=search", store=store, out=out)
         terms |= {Setting.of(result.point): PQ.terms(result.scores.columns) for result in results_of(Sweep.open(out))}
     items, values = len(terms[chosen]), {setting: float(PQ.ratio(each.sum(0))) for setting, each in terms.items()}
-    whole, best = _cost(dict.fromkeys(terms, items)), max(values.values())
+    whole, best = _passes_needed(dict.fromkeys(terms, items)), max(values.values())
     yield (
         f"the search took {searching / whole:.0%} of the grid's {whole:,} passes (target: 50%), and the report "
         f"{reporting / whole:.0%}; {chosen} is {best - values[chosen]:.2f} PQ below the best"
     )
 
-    replays = [_replay(terms, np.random.default_rng(seed).permutation(items)) for seed in range(SHUFFLES)]
+    replays = [_replay_tuner(terms, np.random.default_rng(seed).permutation(items)) for seed in range(SHUFFLES)]
     near = sum(winner is not None and values[winner] >= best - 0.5 for winner, _ in replays)
     shares = [cost / whole for _, cost in replays]
     yield (

@@ -1,6 +1,7 @@
-"""Every command and Python call on the embedded model, on a small and a large input.
+"""Times every command and Python call on the embedded model, on a small and a large input.
 
-`pq`, `export` and the SLURM launcher have benchmarks of their own. Sampling takes 2 steps, so that all else shows.
+`pq`, `export` and the SLURM launcher have their own benchmarks. Sampling takes only 2 steps, so that it does not hide
+the other costs.
 """
 
 import os
@@ -22,14 +23,14 @@ def calls(bench: Bench) -> Iterator[str]:
     sizes = (10, [1.0, 1.3]), (bench.images or 2000, LAMS)
     for scenes, lams in sizes:
         os.environ["NOISEKNOB_HOME"] = str(bench.folder())  # `ls` and `store` look there.
-        yield from _commands(bench, scenes, lams, count=max(scenes // 10, 1))
+        yield from _time_commands(bench, scenes, lams, count=max(scenes // 10, 1))
     yield f"import noiseknob: {bench.seconds(sys.executable, '-c', 'import noiseknob'):.2f} s"
     for scenes, lams in sizes:
         os.environ["NOISEKNOB_HOME"] = str(bench.folder())
-        yield from _python(bench, scenes, lams)
+        yield from _time_python_calls(bench, scenes, lams)
 
 
-def _commands(bench: Bench, scenes: int, lams: list[float], count: int) -> Iterator[str]:
+def _time_commands(bench: Bench, scenes: int, lams: list[float], count: int) -> Iterator[str]:
     def timed(what: str, *arguments: Any) -> str:
         seconds = bench.seconds(*NOISEKNOB, *arguments)
         return f"{what}: {seconds:.2f} s ({bench.cpu_seconds:.1f} s of CPU, {bench.peak_mb:.0f} MB)"
@@ -43,9 +44,9 @@ def _commands(bench: Bench, scenes: int, lams: list[float], count: int) -> Itera
     yield timed("run, again from the store", "run", *job, out())
     yield timed("report", "report", folder)
     yield timed("tune, with the grid in the store", "tune", *job, out())
-    photos = fixtures.photos(bench.work / f"photos{count}", count, count)
-    yield timed(f"predict, {count} photos of 640×480", "predict", photos, *settings, out())
-    yield timed("predict, again from the store", "predict", photos, *settings, out())
+    images = fixtures.image_folder(bench.work / f"photos{count}", count, count)
+    yield timed(f"predict, {count} images of 640×480", "predict", images, *settings, out())
+    yield timed("predict, again from the store", "predict", images, *settings, out())
     yield timed(f"ls, {count} sweeps", "ls", _copies(folder, bench.folder(), count))
     files = sum(len(names) for _, _, names in os.walk(os.environ["NOISEKNOB_HOME"]))
     yield timed(f"store, of {files} files", "store")
@@ -53,12 +54,13 @@ def _commands(bench: Bench, scenes: int, lams: list[float], count: int) -> Itera
 
 
 def _copies(folder: Path, parent: Path, count: int) -> Path:
+    """Make `count` hard-linked copies of a folder under `parent`, and return `parent`."""
     for number in range(count):
         shutil.copytree(folder, parent / str(number), copy_function=os.link)
     return parent
 
 
-def _python(bench: Bench, scenes: int, lams: list[float]) -> Iterator[str]:
+def _time_python_calls(bench: Bench, scenes: int, lams: list[float]) -> Iterator[str]:
     def timed(what: str, call: Callable[[], Any]) -> str:
         began, began_cpu = time.perf_counter(), time.process_time()
         call()
@@ -68,11 +70,11 @@ def _python(bench: Bench, scenes: int, lams: list[float]) -> Iterator[str]:
         job = _SETTINGS | {"schedule.lam": lams, "dataset.limit": scenes, "paths.out": str(folder)}
         return lambda: noiseknob.sweep(job, **options)
 
-    folder, photos = bench.folder(), [fixtures.photo(number) for number in range(2)]
+    folder, images = bench.folder(), [fixtures.image(number) for number in range(2)]
     yield timed(f"sweep(), {len(lams)} points of {scenes} scenes", run(folder))
     yield timed("sweep(), again from the store", run(bench.folder()))
     yield timed("sweep(report=False), again", run(bench.folder(), report=False))
     yield timed("load()", lambda: noiseknob.load(folder))
-    yield timed("predict(), a photo of 640×480", lambda: noiseknob.predict(photos[0], _SETTINGS))
-    yield timed("predict(), another", lambda: noiseknob.predict(photos[1], _SETTINGS))
+    yield timed("predict(), an image of 640×480", lambda: noiseknob.predict(images[0], _SETTINGS))
+    yield timed("predict(), another", lambda: noiseknob.predict(images[1], _SETTINGS))
     noiseknob.unload()

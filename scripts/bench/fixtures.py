@@ -1,4 +1,4 @@
-"""Inputs for the benchmarks: COCO-size photos with labels."""
+"""Inputs for the benchmarks: synthetic COCO-size images with labels."""
 
 import json
 import os
@@ -12,11 +12,14 @@ from noiseknob.datasets.base import IdMap, Picture, present
 from noiseknob.datasets.images import id_colours
 
 ROWS, COLS = 480, 640
-DISTINCT = 100  # Larger sets link to these files, which costs a reader the same.
+DISTINCT = 100  # Larger sets repeat this many files as hard links, which take as long to read.
 
 
 def segmentation(number: int, jitter: int = 0) -> IdMap:
-    """About a dozen ragged regions with 24-bit ids, and some void. `jitter` gives an imperfect prediction."""
+    """Return an id map of about a dozen ragged regions with 24-bit ids, and some void.
+
+    Another `jitter` moves the borders, which gives an imperfect prediction.
+    """
     rng = np.random.default_rng(number)
     ids = np.append(rng.integers(1, 2**24, 13, np.uint32), np.uint32(0))
     fields = rng.normal(size=(len(ids), 3, 4))
@@ -28,12 +31,14 @@ def segmentation(number: int, jitter: int = 0) -> IdMap:
     return ids[np.argmax([smooth(coarse) + smooth(fine) for coarse, fine in zip(fields, detail, strict=True)], 0)]
 
 
-def photo(number: int) -> Picture:
+def image(number: int) -> Picture:
+    """Return an input image: `segmentation(number)` in colours, with noise."""
     noise = np.random.default_rng(number).integers(0, 32, (ROWS, COLS, 3), np.uint8)
     return np.asarray(id_colours(segmentation(number))) // 8 * 7 + noise
 
 
 def panoptic_set(path: Path, count: int, jitter: int = 0) -> Path:
+    """Write a panoptic JSON with `count` PNGs, unless it exists, and return its path."""
     if path.exists():
         return path
     pngs, listed = path.with_suffix(""), []
@@ -57,18 +62,20 @@ def panoptic_set(path: Path, count: int, jitter: int = 0) -> Path:
     return path
 
 
-def photos(folder: Path, count: int, distinct: int = DISTINCT) -> Path:
+def image_folder(folder: Path, count: int, distinct: int = DISTINCT) -> Path:
+    """Write a folder of `count` JPEG images, unless it exists, and return it."""
     if not folder.exists():
         folder.mkdir(parents=True)
         for number in range(count):
             if number < distinct:
-                Image.fromarray(photo(number)).save(folder / f"{number:06d}.jpg", quality=95)
+                Image.fromarray(image(number)).save(folder / f"{number:06d}.jpg", quality=95)
             else:
                 os.link(folder / f"{number % distinct:06d}.jpg", folder / f"{number:06d}.jpg")
     return folder
 
 
 def coco(root: Path, count: int, distinct: int = DISTINCT) -> Path:
-    photos(root / "val2017", count, distinct)
+    """Write a data set in COCO's layout, unless it exists, and return its root."""
+    image_folder(root / "val2017", count, distinct)
     panoptic_set(root / "annotations/panoptic_val2017.json", count)
     return root

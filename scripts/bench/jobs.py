@@ -1,4 +1,4 @@
-"""The same work on a full-size network, as a noiseknob command and as a baseline's arguments."""
+"""Describes the same work on a full-size network twice: as a noiseknob command, and as a baseline's arguments."""
 
 import json
 from collections.abc import Sequence
@@ -17,14 +17,16 @@ STOCK_DTYPE = "float16" if GPU else "float32"
 
 
 class Job(NamedTuple):
+    """The overrides for `noiseknob run`, and the arguments of `Bench.baseline` for the same work."""
+
     overrides: list[str]
     baseline: dict[str, Any]
 
 
-def ldmseg_job(bench: Bench, photos: int) -> Job:
+def ldmseg_job(bench: Bench, images: int) -> Job:
     size: weights.Size = "tiny" if bench.small else "full"
     (checkpoint, base), side = weights.ldmseg(bench.work, size), weights.SIDES[size]
-    root = fixtures.coco(bench.work / f"coco{photos}", photos, photos)
+    root = fixtures.coco(bench.work / f"coco{images}", images, images)
     model = ["model=ldmseg", f"model.checkpoint={checkpoint}", f"model.base={base}", f"model.image_size={side}"]
     return Job(
         [*model, "dataset=coco", f"dataset.root={root}"],
@@ -45,17 +47,17 @@ def sd15_job(bench: Bench, count: int) -> Job:
 
 
 def run_points(bench: Bench, job: Job, points: Sequence[dict[str, Any]], *more: str) -> tuple[float, list[Result]]:
-    """One command on one device, with these settings for its points. Gives its seconds, and its results."""
+    """Run one sweep on one device, with these settings for its points. Return its seconds and its results."""
     out, sweeps = bench.folder(), [[f"{key}={value}" for key, value in point.items()] for point in points]
     settings = [*job.overrides, f"++experiment.sweeps={json.dumps(sweeps)}", f"runtime.device={DEVICE}", *more]
     return bench.noiseknob("run", *settings, out=out), results_of(Sweep.open(out))
 
 
 def ten_samples(bench: Bench, job: Job, steps: int) -> tuple[dict[str, Any], str]:
-    """The settings of an ensemble with the passes of one sample of `steps`, and its description.
+    """Return the settings and a description of an ensemble of ten that has as many passes as one sample of `steps`.
 
-    Random weights give speckle, which takes 200 times as long to merge as real maps. Beside a CPU's passes that does
-    not matter. Elsewhere the maps are decoded and then emptied, and `--only merge` times the merge.
+    Random weights give speckled maps, which take 200 times as long to merge as real ones. That is negligible beside
+    full-size passes on a CPU. Elsewhere the maps are decoded and then emptied, and `--only merge` times the merge.
     """
     short = max(steps // 10, 1)
     settings, name = {"sampler.steps": short, "sampler.ensemble": 10}, f"Ten samples of {short} steps"
@@ -65,5 +67,5 @@ def ten_samples(bench: Bench, job: Job, steps: int) -> tuple[dict[str, Any], str
 
 
 def rate_of(result: Result) -> float:
-    """Image-steps a second, of the sampler alone."""
+    """Return a point's image-steps per second, for sampling alone."""
     return result.point.setting("sampler.steps") / result.facts["timing"]["seconds_per_item"]

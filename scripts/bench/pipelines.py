@@ -1,4 +1,4 @@
-"""Benchmarks of `model=diffusers` against the stock pipelines, which this file runs in processes of their own."""
+"""Benchmarks of `model=diffusers` against the stock pipelines. Run as a script, this file runs a stock pipeline."""
 
 import json
 import sys
@@ -26,8 +26,8 @@ def cifar(bench: Bench) -> Iterator[str]:
     count, steps = bench.images or (2048 if GPU else 64), bench.steps or 20
     base = locate(CIFAR, fetch=True).folder
     batches = [{"batch_size": min(STOCK_BATCH, count - start)} for start in range(0, count, STOCK_BATCH)]
-    stock = _baseline(bench, kind="DDIMPipeline", base=base, dtype="float32", steps=steps, batches=batches).seconds
-    yield f"2 points of {count} pictures and {steps} steps; the stock pipeline at batch {STOCK_BATCH}: {stock:.1f} s"
+    stock = _time_baseline(bench, kind="DDIMPipeline", base=base, dtype="float32", steps=steps, batches=batches).seconds
+    yield f"2 points of {count} images and {steps} steps; the stock pipeline at batch {STOCK_BATCH}: {stock:.1f} s"
     job = Job(["model=cifar", "dataset=seeds", f"dataset.limit={count}", "evaluator=none", "sampler.solver=ddim"], {})
     for precision, target in (("float32", 1.4), ("bfloat16", 2.5)):
         ours, _ = run_points(bench, job, POINTS, f"sampler.steps={steps}", f"runtime.precision={precision}")
@@ -35,7 +35,7 @@ def cifar(bench: Bench) -> Iterator[str]:
 
 
 def pipeline(bench: Bench) -> Iterator[str]:
-    """Stable Diffusion 1.5's architecture. Both rates include encoding and decoding, but not loading."""
+    """Time a pipeline of Stable Diffusion 1.5's architecture. The rates include encoding and decoding, not loading."""
     count, steps, batch = bench.images or (64 if GPU else 1), bench.steps or (50 if GPU else 2), 8 if GPU else 1
     size: weights.Size = "tiny" if bench.small else "full"
     base, side = weights.stable_diffusion(bench.work, size), weights.SIDES[size]
@@ -47,28 +47,29 @@ def pipeline(bench: Bench) -> Iterator[str]:
     rate = rate_of(results[-1])
     yield f"2 points of {count} prompts and {steps} steps, {STOCK_DTYPE}, batch {batch}: {ours:.1f} s"
     batches = [{"prompt": prompts[n : n + batch], "height": side, "width": side} for n in range(0, count, batch)]
-    stock = _baseline(bench, kind="DiffusionPipeline", base=base, dtype=STOCK_DTYPE, steps=steps, batches=batches)
+    stock = _time_baseline(bench, kind="DiffusionPipeline", base=base, dtype=STOCK_DTYPE, steps=steps, batches=batches)
     yield f"the stock pipeline: {stock.seconds:.1f} s, so {stock.seconds / ours:.2f}×"
     yield f"{rate:.3g} image-steps/s against {stock.rate:.3g}, so {rate / stock.rate:.2f}× (target: 1×)"
 
 
-def _baseline(bench: Bench, **job: Any) -> Baseline:
+def _time_baseline(bench: Bench, **job: Any) -> Baseline:
+    """Time `_run_stock_pipeline` with these arguments, in a new process."""
     out = bench.folder()
     seconds = bench.seconds(sys.executable, "-m", __name__, json.dumps(job | {"out": out}, default=str))
     each = float((out / "each.txt").read_text())
     return Baseline(seconds, each, job["steps"] / each)
 
 
-def _stock(kind: str, base: str, dtype: str, steps: int, batches: list[dict[str, Any]], out: str) -> None:
+def _run_stock_pipeline(kind: str, base: str, dtype: str, steps: int, batches: list[dict[str, Any]], out: str) -> None:
     pipe = getattr(diffusers, kind).from_pretrained(base, torch_dtype=getattr(torch, dtype)).to(DEVICE)
     pipe.set_progress_bar_config(disable=True)
     for lam in LAMS:
         pipe.scheduler, began = noiseknob.rescale(pipe.scheduler, lam), time.perf_counter()
-        pictures = [picture for batch in batches for picture in pipe(**batch, num_inference_steps=steps).images]
-        Path(out, "each.txt").write_text(str((time.perf_counter() - began) / len(pictures)))
-        for number, picture in enumerate(pictures):
-            picture.save(Path(out, f"{lam}-{number}.png"))
+        images = [image for batch in batches for image in pipe(**batch, num_inference_steps=steps).images]
+        Path(out, "each.txt").write_text(str((time.perf_counter() - began) / len(images)))
+        for number, image in enumerate(images):
+            image.save(Path(out, f"{lam}-{number}.png"))
 
 
 if __name__ == "__main__":
-    _stock(**json.loads(sys.argv[1]))
+    _run_stock_pipeline(**json.loads(sys.argv[1]))

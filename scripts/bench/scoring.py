@@ -8,7 +8,7 @@ from noiseknob.tasks.segmentation.matching import match, overlaps
 from scripts.bench import fixtures
 from scripts.bench.timing import NOISEKNOB, Bench, median_ms, sweep
 
-# The peers score one prediction file at a time, here all in one process.
+# The other libraries score one prediction file at a time, here all in one process.
 _PEER = "import sys; from {} import pq_compute; [pq_compute(sys.argv[1], file) for file in sys.argv[2:]]"
 
 
@@ -34,4 +34,4 @@ def export(bench: Bench) -> Iterator[str]:
     data = ["dataset=coco", f"dataset.root={fixtures.coco(bench.work / f'coco{count}', count)}"]
     bench.noiseknob(*sweep([1.1, 1.3]), *data, "sampler.steps=2", "logger=none", store=bench.work / "store", out=out)
     seconds = bench.seconds(*NOISEKNOB, "export", out)
-    yield f"two points of {count} photos, and their ground truth: {seconds:.1f} s (target for 5,000: 25 s)"
+    yield f"two points of {count} images, and their ground truth: {seconds:.1f} s (target for 5,000: 25 s)"

@@ -1,4 +1,4 @@
-"""The metrics over sets, on random features."""
+"""Times the metrics over sets, on random features."""
 
 import resource
 import time

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a work folder, and clocks for commands and functions."""
+"""What the benchmarks share: a work folder, and timers for commands and functions."""
 
 import json
 import os
@@ -20,10 +20,12 @@ NOISEKNOB = [sys.executable, "-m", "noiseknob"]
 
 
 def sweep(lams: list[float]) -> list[str]:
+    """Return the command-line arguments of a sweep over these values of `lam`."""
     return ["run", "-m", f"schedule.lam={','.join(map(str, lams))}"]
 
 
 def median_ms(function: Callable[[], object], repeats: int = 30) -> float:
+    """Return the median time of a call, in milliseconds."""
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -34,7 +36,7 @@ def median_ms(function: Callable[[], object], repeats: int = 30) -> float:
 
 @dataclass
 class Row:
-    """A benchmark yields lines of text, or these for a table of docs/performance.md."""
+    """A row for a table of docs/performance.md. A benchmark yields these, or lines of text."""
 
     work: str
     target: str
@@ -47,6 +49,8 @@ class Row:
 
 
 class Baseline(NamedTuple):
+    """The timings of a baseline."""
+
     seconds: float  # Of its whole process.
     each: float  # Seconds for an item of its last point.
     rate: float  # Image-steps a second, in its sampling loop.
@@ -54,6 +58,8 @@ class Baseline(NamedTuple):
 
 @dataclass
 class Bench:
+    """The options and folders of one benchmark run, with methods that time commands."""
+
     work: Path  # Generated inputs are kept here between runs.
     scratch: Path
     images: int | None
@@ -63,9 +69,11 @@ class Bench:
     cpu_seconds: float = 0.0  # Of the last command and its workers.
 
     def folder(self) -> Path:
+        """Return a new, empty scratch folder."""
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def seconds(self, *command: Any) -> float:
+        """Run a command, and return its wall time. Also set `peak_mb` and `cpu_seconds`."""
         with tempfile.TemporaryFile() as log:
             start = time.perf_counter()
             process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
@@ -78,13 +86,13 @@ class Bench:
         return elapsed
 
     def noiseknob(self, *arguments: Any, store: Path | None = None, out: Path | None = None) -> float:
-        """A whole command, start-up and report included; unless a store is given, from an empty one."""
+        """Return the seconds of a noiseknob command, with start-up and report. The default store is an empty one."""
         return self.seconds(
             *NOISEKNOB, *arguments, f"paths.cache={store or self.folder()}", f"paths.out={out or self.folder()}"
         )
 
     def baseline(self, function: str, **arguments: Any) -> Baseline:
-        """Runs a function of baselines.py."""
+        """Time a function of baselines.py, in a new process."""
         figures, given = self.folder() / "figures.json", json.dumps(arguments, default=str)
         seconds = self.seconds(sys.executable, "-m", "scripts.bench.baselines", function, given, figures)
         return Baseline(seconds, **json.loads(figures.read_text()))

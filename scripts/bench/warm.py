@@ -1,4 +1,4 @@
-"""The rows of the GPU table: what a long sweep pays for each item, once its network is loaded and warm.
+"""The rows of the GPU table: the time per item in a long sweep, once the network is loaded and warmed up.
 
 Each command begins with a point of one step, which loads, encodes, tunes and compiles, and is not counted.
 """
@@ -33,22 +33,25 @@ def _point(lam: float, steps: int, compiled: bool) -> dict[str, Any]:
     return {"schedule.lam": lam, "sampler.steps": steps, "runtime.compile": compiled}
 
 
-def _each(result: Result) -> float:
-    """Seconds for an item: sampled, decoded, scored, stored and written."""
+def _seconds_per_item(result: Result) -> float:
+    """Return the seconds to sample, decode, score, store and write one item."""
     return result.facts["seconds"] / result.point.items
 
 
-def _against(result: Result, baseline: Baseline, name: str) -> str:
+def _describe_speedup(result: Result, baseline: Baseline, name: str) -> str:
+    seconds = _seconds_per_item(result)
     return (
-        f"{_each(result):.3g} s; {name} {baseline.each:.3g} s, so {baseline.each / _each(result):.2f}×. "
+        f"{seconds:.3g} s; {name} {baseline.each:.3g} s, so {baseline.each / seconds:.2f}×. "
         f"One pass: {rate_of(result) / baseline.rate:.2f}×"
     )
 
 
 def unet(bench: Bench) -> Iterator[Row]:
+    """Time LDMSeg, eager and compiled, against baselines (a) and (b)."""
     thorough = GPU or bench.small  # At full size a CPU would take an hour over compiling and the ensemble.
-    photos, steps = bench.images or (64 if GPU else 1), bench.steps or (50 if GPU else 10 if bench.small else 2)
-    job = ldmseg_job(bench, photos)
+    cpu_steps = 10 if bench.small else 2
+    images, steps = bench.images or (64 if GPU else 1), bench.steps or (50 if GPU else cpu_steps)
+    job = ldmseg_job(bench, images)
     ten, ten_name = ten_samples(bench, job, steps)
     points = [_point(0.8, 1, False), _point(1.3, steps, False)]
     if thorough:
@@ -67,34 +70,40 @@ def unet(bench: Bench) -> Iterator[Row]:
             measured = f"Compiling failed ({outcome}), so the rows below are not compiled either"
         yield Row("LDMSeg's UNet, compiled", "500 a second on an H100", measured)
         work = f"{ten_name}, against one of {steps}"
-        yield Row(work, "At most 1.15× the time", f"{_each(ensemble) / _each(best):.2f}×")
+        yield Row(work, "At most 1.15× the time", f"{_seconds_per_item(ensemble) / _seconds_per_item(best):.2f}×")
 
-    stock: dict[str, Any] = ldmseg_job(bench, min(photos, BATCH)).baseline | {"points": [(0.8, 1), (1.3, steps)]}
-    work = f"A photo of {steps} steps, end to end"
-    yield Row(work, "5× (a)", _against(best, bench.baseline(**stock, official=True), "(a)"))
-    yield Row(work, "2× (b)", _against(best, bench.baseline(**stock, official=False), f"(b) in {STOCK_DTYPE}"))
+    stock: dict[str, Any] = ldmseg_job(bench, min(images, BATCH)).baseline | {"points": [(0.8, 1), (1.3, steps)]}
+    work = f"An image of {steps} steps, end to end"
+    yield Row(work, "5× (a)", _describe_speedup(best, bench.baseline(**stock, official=True), "(a)"))
+    yield Row(work, "2× (b)", _describe_speedup(best, bench.baseline(**stock, official=False), f"(b) in {STOCK_DTYPE}"))
 
 
 def guided(bench: Bench) -> Iterator[Row]:
+    """Time Stable Diffusion with guidance against baseline (c)."""
     count, steps = bench.images or (32 if GPU else 1), bench.steps or (50 if GPU else 2)
     points = [_point(0.8, 1, False), _point(1.3, steps, False)]
     _, (_, ours) = run_points(bench, sd15_job(bench, count), points, "logger=none")
     stock = bench.baseline(**sd15_job(bench, min(count, 2)).baseline, points=[(0.8, 1), (1.3, steps)])
-    yield Row(f"A Stable Diffusion picture of {steps} steps, not compiled", "2× (c)", _against(ours, stock, "(c)"))
+    yield Row(
+        f"A Stable Diffusion image of {steps} steps, not compiled", "2× (c)", _describe_speedup(ours, stock, "(c)")
+    )
 
 
 def precision(bench: Bench) -> Iterator[Row]:
-    size: weights.Size = "tiny" if bench.small else "full" if GPU else "narrow"
+    """Measure how far half precision is from float32, for noiseknob and for baseline (b)."""
+    size: weights.Size = "full" if GPU else "narrow"
+    if bench.small:
+        size = "tiny"
     (checkpoint, base), side = weights.ldmseg(bench.work, size), weights.SIDES[size]
     sampler = Sampler(bench.steps or (10 if bench.small else 50), noise="shared")
-    pictures, shape = [fixtures.photo(number) for number in range(2)], (fixtures.ROWS, fixtures.COLS)
+    images, shape = [fixtures.image(number) for number in range(2)], (fixtures.ROWS, fixtures.COLS)
     model = Model(LDMSeg(checkpoint, str(base), side))
     stock = StockLDMSeg(str(checkpoint), str(base), torch.float16, side)
     engine_in = functools.cache(lambda dtype: LoopEngine(model, DEVICE, dtype, torch.get_num_threads()))
 
     def ours(schedule: Schedule, dtype: str) -> tuple[np.ndarray, np.ndarray]:
         engine = engine_in(dtype)
-        conditions = [engine.encode(picture) for picture in pictures]
+        conditions = [engine.encode(image) for image in images]
         latents = np.concatenate(
             [x for x, _ in engine.sample([sampler.seed] * 2, conditions, SamplingOptions(schedule, sampler, 2))]
         )
@@ -112,7 +121,7 @@ def precision(bench: Bench) -> Iterator[Row]:
             with contextlib.suppress(NotFinite):
                 half = gap(ours(schedule, dtype), exact)
                 break
-        latents = stock.sample(pictures, stock_scheduler(1.0, schedule.table()), sampler.steps)
+        latents = stock.sample(images, stock_scheduler(1.0, schedule.table()), sampler.steps)
         theirs = latents.float().cpu().numpy(), np.array([stock.id_map(x, shape, on_host=False) for x in latents])
         work = f"Half precision against float32, `{schedule.name}`, {size} network"
         yield Row(work, "No further than (b)", f"{dtype}: {half}; (b) {gap(theirs, exact)}")

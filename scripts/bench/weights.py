@@ -34,7 +34,7 @@ SIDES: dict[Size, int] = {"full": 512, "narrow": 64, "tiny": 64}
 
 
 def ldmseg(work: Path, size: Size) -> tuple[Path, Path]:
-    """A checkpoint and its base folder. At full size they are the real ones, if those were downloaded."""
+    """Return an LDMSeg checkpoint and its base folder. At full size they are the real ones, if those are on disk."""
     if size == "full" and (real := home() / "weights/ldmseg.pt").exists():
         return real, BASE.locate(BASE.default)
     folder = work / f"ldmseg-{size}"
@@ -51,6 +51,7 @@ def ldmseg(work: Path, size: Size) -> tuple[Path, Path]:
 
 
 def stable_diffusion(work: Path, size: Size) -> Path:
+    """Return the folder of a Stable Diffusion pipeline with random weights. It is written on first use."""
     folder = work / f"sd15-{size}"
     if not (folder / "model_index.json").exists():
         from diffusers import StableDiffusionPipeline
