@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from noiseknob.datasets.base import Panoptic, Segment, present, unlabelled
-from noiseknob.datasets.coco import json_photos
+from noiseknob.datasets.coco import dataset_from_json
 from noiseknob.datasets.images import opened, read_photo
 from noiseknob.datasets.listing import Listing, first_existing, stem
 from noiseknob.datasets.photos import Labels, PhotoSet
@@ -20,7 +20,10 @@ _FIRST_THING = 256  # Instances are numbered after all stuff classes.
 
 
 class ChallengeLabels:
-    """One segment for each stuff class, then the instances painted over them. Things without an instance are void."""
+    """The labels of the challenge archives: one segment for each stuff class, with the instances painted over them.
+
+    Pixels of a thing class that belong to no instance are void.
+    """
 
     def __init__(self, semantic: Path, instances: Path) -> None:
         self.folders = Listing(semantic), Listing(instances)
@@ -40,13 +43,13 @@ class ChallengeLabels:
             ids = self.stuff.take(np.asarray(image.getchannel(0)))
         instance = read_photo(instances)[..., 1].astype(np.uint16)
         if instance.shape != ids.shape:
-            raise UserError(f"{instances} is of another size than {semantic}; {_HINT}")
+            raise UserError(f"{instances} differs in size from {semantic}; {_HINT}")
         ids = np.where(instance != 0, instance + _FIRST_THING, ids)
         return Panoptic(ids, {id_: Segment(thing=id_ > _FIRST_THING) for id_ in present(ids)})
 
 
 class FullReleaseLabels:
-    """Each non-zero blue value of `<photo>_seg.png` is an instance."""
+    """The labels of the 2021 release, in which each non-zero blue value of `<image>_seg.png` is an instance."""
 
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
@@ -62,7 +65,7 @@ class FullReleaseLabels:
 
 
 class FirstInstances:
-    """Keeps the segments with the lowest labels; the rest become void."""
+    """Labels of which only the `count` segments with the lowest ids are kept. The rest become void."""
 
     def __init__(self, labels: Labels, count: int) -> None:
         self.labels, self.count = labels, count
@@ -77,12 +80,17 @@ class FirstInstances:
         truth = self.labels.read(id_)
         if len(truth.segments) <= self.count:
             return truth
-        last = sorted(truth.segments)[self.count - 1]
-        return Panoptic(truth.ids * (truth.ids <= last), {k: v for k, v in truth.segments.items() if k <= last})
+        last_id = sorted(truth.segments)[self.count - 1]
+        kept = {number: segment for number, segment in truth.segments.items() if number <= last_id}
+        return Panoptic(truth.ids * (truth.ids <= last_id), kept)
 
 
 def ade20k(root: Path, max_instances: int = 128) -> PhotoSet:
-    """The validation split, in whichever form `root` holds."""
+    """Return ADE20K's validation split, in whichever form `root` holds.
+
+    A copy of the 2021 release that has no validation split gives its training split. Each image keeps at most
+    `max_instances` segments.
+    """
     if max_instances < 1:
         raise UserError(f"dataset.max_instances must be at least 1, not {max_instances}")
     root = first_existing(root, ["ADEChallengeData2016", "ADE20K_2021_17_01"]) or root
@@ -90,21 +98,21 @@ def ade20k(root: Path, max_instances: int = 128) -> PhotoSet:
     images, instances = root / "images/validation", root / "annotations_instance/validation"
     if images.is_dir() and instances.is_dir() and (root / "annotations/validation").is_dir():
         form = "the challenge archives"
-        photos = PhotoSet(Listing(images).photos(), ChallengeLabels(root / "annotations/validation", instances), _HINT)
+        dataset = PhotoSet(Listing(images).photos(), ChallengeLabels(root / "annotations/validation", instances), _HINT)
     elif images.is_dir() and converted:
         form = "the converted panoptic form"
-        photos = json_photos(converted, images, first_existing(root, ["ade20k_panoptic_val"]), _HINT)
+        dataset = dataset_from_json(converted, images, first_existing(root, ["ade20k_panoptic_val"]), _HINT)
     elif images.is_dir():
-        lacking = root / "annotations/validation" if instances.is_dir() else instances
-        raise UserError(f"{lacking} is missing, and panoptic ground truth needs it; {_HINT}")
+        missing = root / "annotations/validation" if instances.is_dir() else instances
+        raise UserError(f"{missing} is missing, and panoptic ground truth needs it; {_HINT}")
     elif split := first_existing(root, ["images/ADE/validation", "images/ADE/training"]):
         form, listing = f"the 2021 release, {split.name} split", Listing(split)
         jpegs = {name: path for name, path in listing.photos().items() if name.lower().endswith(".jpg")}
-        photos = PhotoSet(jpegs, FullReleaseLabels(listing), _HINT)
+        dataset = PhotoSet(jpegs, FullReleaseLabels(listing), _HINT)
     else:
         raise UserError(f"{images} is missing; {_HINT}")
-    assert photos.labels
-    photos.exif = "ignore"  # Its labels refer to the stored pixels.
-    photos.labels = FirstInstances(photos.labels, max_instances)
-    photos.notes.append(f"ADE20K was read from {form}, keeping the first {max_instances} segments of each image.")
-    return photos
+    assert dataset.labels
+    dataset.exif = "ignore"  # Its labels refer to the stored pixels.
+    dataset.labels = FirstInstances(dataset.labels, max_instances)
+    dataset.notes.append(f"ADE20K was read from {form}, keeping the first {max_instances} segments of each image.")
+    return dataset

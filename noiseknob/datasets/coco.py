@@ -1,4 +1,4 @@
-"""Photos described by a COCO JSON: the official panoptic files, or a labelling tool's export."""
+"""Images described by a COCO JSON: the official panoptic files, or a labelling tool's export."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -8,34 +8,36 @@ from noiseknob.datasets.annotations import (
     Crowds,
     InstanceLabels,
     PanopticLabels,
-    coco_format,
-    id_text,
+    coco_format_errors,
     is_crowd,
-    outlined,
+    normalise_id,
     panoptic_annotations,
     repeat_notes,
-    unique,
+    unique_dict,
+    with_outlines,
 )
-from noiseknob.datasets.listing import first_existing, named_photos, normal
+from noiseknob.datasets.listing import first_existing, normal, resolve_file_names
 from noiseknob.datasets.photos import Exif, Labels, PhotoSet
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
 
 
-def _is_official(image: Any) -> bool:
+def _is_from_coco(image: Any) -> bool:
+    """Return whether an entry of a JSON's `images` has the URL of an image of the official COCO data set."""
     return any(host in str(image.get("coco_url")) for host in ("cocodataset.org", "mscoco.org"))
 
 
-def _by_image(path: Path, entries: list[Any], images: dict[str, Any]) -> dict[str, list[Any]]:
+def _group_by_image(path: Path, entries: list[Any], images: dict[str, Any]) -> dict[str, list[Any]]:
+    """Return the annotations grouped by image id. Raise UserError if an id is not among `images`."""
     grouped: dict[str, list[Any]] = defaultdict(list)
     for entry in entries:
-        if (number := id_text(entry["image_id"])) not in images:
-            raise UserError(f"{path} annotates image {entry['image_id']}, which its `images` lack; add it there")
-        grouped[number].append(entry)
+        if (image_id := normalise_id(entry["image_id"])) not in images:
+            raise UserError(f"{path} annotates image {entry['image_id']}, which is not in its `images`; add it there")
+        grouped[image_id].append(entry)
     return grouped
 
 
-def json_photos(
+def dataset_from_json(
     path: Path,
     images: Path,
     pngs: Path | None = None,
@@ -43,47 +45,64 @@ def json_photos(
     exif: Exif = "auto",
     crowds: Crowds = "auto",
 ) -> PhotoSet:
-    """Images with nothing but crowds, or nothing at all, are left out, as LDMSeg's loader does."""
+    """Return the data set that a COCO JSON describes, in the panoptic or the instances format.
+
+    Images that have only crowds, or no annotation, are left out, as in LDMSeg's loader.
+
+    Args:
+        path: The JSON file.
+        images: The folder of the images.
+        pngs: The folder of a panoptic JSON's PNGs, or None to look in the usual places.
+        hint: What the error message suggests when a file is missing.
+        exif: The value of `dataset.exif`.
+        crowds: The value of `dataset.crowds`.
+    """
     document = read_json(path)
-    with coco_format(path):
-        listed = unique(((id_text(image["id"]), image) for image in document["images"]), path, "image id")
-        names = unique(((normal(image["file_name"]), number) for number, image in listed.items()), path, "file_name")
-        if exif == "auto" and any(map(_is_official, document["images"][:1])):
+    with coco_format_errors(path):
+        by_id = ((normalise_id(image["id"]), image) for image in document["images"])
+        image_entries = unique_dict(by_id, path, "image id")
+        by_name = ((normal(image["file_name"]), image_id) for image_id, image in image_entries.items())
+        names = unique_dict(by_name, path, "file_name")
+        if exif == "auto" and any(map(_is_from_coco, document["images"][:1])):
             exif = "ignore"
         entries = document["annotations"]
-        panoptic = any("segments_info" in entry for entry in entries[:1])
-        if not panoptic:
-            unique(((id_text(entry["id"]), entry) for entry in entries if "id" in entry), path, "annotation id")
-            entries, notes = outlined(path, entries, crowds)
-        segments = _by_image(path, entries, listed)
-        if panoptic:
-            segments = {number: found[0]["segments_info"] for number, found in segments.items()}
+        is_panoptic = any("segments_info" in entry for entry in entries[:1])
+        if not is_panoptic:
+            numbered = ((normalise_id(entry["id"]), entry) for entry in entries if "id" in entry)
+            unique_dict(numbered, path, "annotation id")  # Called only to refuse duplicates.
+            entries, notes = with_outlines(path, entries, crowds)
+        segments = _group_by_image(path, entries, image_entries)
+        if is_panoptic:
+            segments = {image_id: found[0]["segments_info"] for image_id, found in segments.items()}
         if crowds == "score":
             for segment in (segment for found in segments.values() for segment in found if is_crowd(segment)):
                 segment["iscrowd"] = 0
-        kept = {name: number for name, number in names.items() if not all(map(is_crowd, segments.get(number, ())))}
+        kept = {
+            name: image_id for name, image_id in names.items() if not all(map(is_crowd, segments.get(image_id, ())))
+        }
     if not kept:
         raise UserError(
             f"{path} has no image with a segment that is not a crowd (iscrowd 1); set dataset.crowds=score, or name "
             "another file"
         )
 
-    found = named_photos(kept, images, path)
-    numbers, photos = {id_: kept[name] for name, (id_, _) in found.items()}, dict(found.values())
+    found = resolve_file_names(kept, images, path)
+    image_ids = {id_: kept[name] for name, (id_, _) in found.items()}  # From an item's id to its id in the JSON.
+    image_files = dict(found.values())
     labels: Labels
-    if panoptic:
-        annotations = panoptic_annotations(path, document, pngs, taken=photos.values())
-        labels = PanopticLabels({id_: annotations[number] for id_, number in numbers.items()})
+    if is_panoptic:
+        annotations = panoptic_annotations(path, document, pngs, taken=image_files.values())
+        labels = PanopticLabels({id_: annotations[image_id] for id_, image_id in image_ids.items()})
         notes = repeat_notes(path, annotations)
     else:
-        sizes = {id_: listed[number] for id_, number in numbers.items()}
-        labels = InstanceLabels(path, sizes, {id_: segments[number] for id_, number in numbers.items()})
-    result = PhotoSet(photos, labels, hint, exif)
-    result.image_ids = {id_: listed[number]["id"] for id_, number in numbers.items()}
-    result.notes += notes
+        sizes = {id_: image_entries[image_id] for id_, image_id in image_ids.items()}
+        labels = InstanceLabels(path, sizes, {id_: segments[image_id] for id_, image_id in image_ids.items()})
+    dataset = PhotoSet(image_files, labels, hint, exif)
+    dataset.image_ids = {id_: image_entries[image_id]["id"] for id_, image_id in image_ids.items()}
+    dataset.notes += notes
     if len(kept) < len(names):
-        result.notes.append(f"Left out, for having no segment but crowds: {len(names) - len(kept)} of the images.")
-    return result
+        dataset.notes.append(f"Left out, for having no segment but crowds: {len(names) - len(kept)} of the images.")
+    return dataset
 
 
 def coco(
@@ -94,7 +113,10 @@ def coco(
     exif: Exif = "auto",
     crowds: Crowds = "auto",
 ) -> PhotoSet:
-    """COCO in the official, mmdet or detectron2 layout. Its own annotations refer to the stored pixels."""
+    """Return a split of COCO in the official, mmdet or detectron2 layout.
+
+    COCO's own annotations refer to the stored pixels, so EXIF tags are ignored by default unless `annotations` is set.
+    """
     hint = "run `noiseknob download coco`, or set dataset.root to the folder that holds COCO"
     name = f"panoptic_{split}"
     path = annotations or first_existing(root, [f"annotations/{name}.json", f"{name}.json"])
@@ -106,4 +128,6 @@ def coco(
     pngs = first_existing(root, [str(path.with_suffix("").absolute()), f"annotations/{path.stem}", path.stem])
     if pngs is None and annotations is None:
         raise UserError(f"{path.with_suffix('')} is missing; unzip {name}.zip there, or {hint}")
-    return json_photos(path, images, pngs, hint, "ignore" if exif == "auto" and not annotations else exif, crowds)
+    if exif == "auto" and not annotations:
+        exif = "ignore"
+    return dataset_from_json(path, images, pngs, hint, exif, crowds)

@@ -1,4 +1,4 @@
-"""Fetches data sets and weights. Nothing appears under its final name until it is whole."""
+"""Downloads data sets and weights. Nothing appears under its final name until it is complete."""
 
 import shutil
 import tarfile
@@ -19,11 +19,21 @@ from noiseknob.errors import UserError, one_line
 
 @dataclass(frozen=True)
 class Download:
+    """A file to download.
+
+    Attributes:
+        url: Where it is hosted.
+        file: The name to save it under.
+        sha256: Its checksum, if that is known.
+        members: The files and folders to extract from an archive. Empty for a plain file.
+        inner: An archive inside the archive that holds further members.
+    """
+
     url: str
     file: str
     sha256: str | None = None
-    members: tuple[str, ...] = ()  # What to take out of an archive. Empty for a plain file.
-    inner: str | None = None  # An archive inside the archive that holds further members.
+    members: tuple[str, ...] = ()
+    inner: str | None = None
 
 
 COCO = (
@@ -74,7 +84,11 @@ _CIFAR10_RECORD = np.dtype([("label", np.uint8), ("planes", np.uint8, (3, 32, 32
 
 
 def fetch(source: Download, folder: Path, verify: Callable[[Path], object] | None = None) -> None:
-    """Puts the file, or the archive's members, in `folder`. What is there already stays, unless `verify` fails."""
+    """Download a file into `folder`. If it is an archive, extract its members there and delete it.
+
+    `verify` raises UserError for a bad file. What is already in `folder` is kept, unless it fails `verify`: then it is
+    renamed to `.bad` and downloaded again.
+    """
     import pooch
 
     path = folder / source.file
@@ -101,10 +115,9 @@ def fetch(source: Download, folder: Path, verify: Callable[[Path], object] | Non
             verify(Path(output))
 
     pooch.get_logger().setLevel("WARNING")
+    known_hash = f"sha256:{source.sha256}" if source.sha256 else None
     try:
-        pooch.retrieve(
-            source.url, source.sha256 and f"sha256:{source.sha256}", source.file, folder, downloader=download
-        )
+        pooch.retrieve(source.url, known_hash, source.file, folder, downloader=download)
     except Exception as error:  # requests, gdown and pooch each have errors of their own.
         reason = "its checksum is wrong" if "does not match the known hash" in str(error) else one_line(error)[:200]
         raise UserError(f"{source.url} could not be downloaded: {reason}; try again, or save it as {path}") from error
@@ -112,11 +125,11 @@ def fetch(source: Download, folder: Path, verify: Callable[[Path], object] | Non
         return
     with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as name:
         staging = Path(name)
-        _unpack(path, staging, [*source.members, *filter(None, [source.inner])])
+        _unpack(path, staging, [*source.members, source.inner] if source.inner else source.members)
         if source.inner and (staging / source.inner).exists():
             _unpack(staging / source.inner, (staging / source.inner).parent, [Path(source.inner).stem])
-        if lacking := [member for member in source.members if not (staging / member).exists()]:
-            raise UserError(f"{path} does not hold {lacking[0]}; delete it and download it again")
+        if missing := [member for member in source.members if not (staging / member).exists()]:
+            raise UserError(f"{path} does not hold {missing[0]}; delete it and download it again")
         for member in source.members:
             if not (folder / member).exists():
                 (folder / member).parent.mkdir(parents=True, exist_ok=True)
@@ -125,7 +138,7 @@ def fetch(source: Download, folder: Path, verify: Callable[[Path], object] | Non
 
 
 def fetch_cifar10(folder: Path) -> Path:
-    """Leaves the test pictures as PNGs in `folder/test/<class>/`, and returns `folder/test`."""
+    """Download CIFAR-10, save its test images as PNGs in `folder/test/<class>/`, and return `folder/test`."""
     if (folder / "test").exists():
         return folder / "test"
     fetch(CIFAR10, folder)
@@ -147,18 +160,20 @@ def fetch_cifar10(folder: Path) -> Path:
 
 
 def _unpack(archive: Path, folder: Path, members: Sequence[str]) -> None:
-    def wanted(name: str) -> bool:
-        inside = PurePosixPath(name.replace("\\", "/"))
-        if inside.is_absolute() or ".." in inside.parts:
+    """Extract these files and folders from a zip or tar archive. Raise UserError if any entry would escape `folder`."""
+
+    def is_wanted(name: str) -> bool:
+        member_path = PurePosixPath(name.replace("\\", "/"))
+        if member_path.is_absolute() or ".." in member_path.parts:
             raise UserError(f"{archive} has the member {name}, which points outside its folder; delete the archive")
-        return any(inside.is_relative_to(member) for member in members)
+        return any(member_path.is_relative_to(member) for member in members)
 
     try:
         if archive.suffix == ".zip":
             with zipfile.ZipFile(archive) as zipped:
-                zipped.extractall(folder, [name for name in zipped.namelist() if wanted(name)])
+                zipped.extractall(folder, [name for name in zipped.namelist() if is_wanted(name)])
         else:
             with tarfile.open(archive) as tar:
-                tar.extractall(folder, [member for member in tar if wanted(member.name)], filter="data")
+                tar.extractall(folder, [member for member in tar if is_wanted(member.name)], filter="data")
     except (zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
         raise UserError(f"{archive} cannot be unpacked ({one_line(error)}); delete it and download it again") from error

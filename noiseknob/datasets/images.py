@@ -1,4 +1,4 @@
-"""Reads photos and label PNGs as users save them."""
+"""Reads input images and label PNGs in the many forms in which users save them, and writes id maps."""
 
 import io
 import struct
@@ -17,12 +17,16 @@ from noiseknob.datasets.base import IdMap, Picture
 from noiseknob.errors import UserError
 
 MAX_PIXELS = 80_000_000
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif", ".heic", ".heif")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif", ".heic", ".heif")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
 
 
 @contextmanager
 def opened(path: Path, formats: tuple[str, ...] = _FORMATS) -> Iterator[ImageFile.ImageFile]:
+    """Open an image with Pillow. Raise UserError if it is missing, too large, damaged or not one of `formats`.
+
+    Errors that occur while the pixels are decoded inside the `with` block are converted too.
+    """
     too_large = UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
     try:
         with Image.open(path, formats=formats) as image:
@@ -39,24 +43,29 @@ def opened(path: Path, formats: tuple[str, ...] = _FORMATS) -> Iterator[ImageFil
         raise UserError(f"{path} is cut off or damaged ({error}); replace it") from error
 
 
-class Turn(NamedTuple):
-    """A photo's width and height, without and with its EXIF tag."""
+class ExifSizes(NamedTuple):
+    """An image's (width, height) as it is stored, and after its EXIF orientation is applied."""
 
     stored: tuple[int, int]
     upright: tuple[int, int]
 
 
-def turn_of(path: Path) -> Turn | None:
-    """None unless the tag turns or mirrors the photo. Pillow gives a TIFF upright in any case."""
+def exif_sizes(path: Path) -> ExifSizes | None:
+    """Return an image's stored and upright sizes, or None if its EXIF tag neither rotates nor mirrors it.
+
+    A TIFF gives None, because Pillow always returns it upright.
+    """
     with opened(path) as image:
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # A PNG's own method decodes it all.
+        # The base class's method is used because the PNG subclass decodes the whole image.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         if image.format == "TIFF" or orientation not in range(2, 9):
             return None
-        return Turn(image.size, (image.height, image.width) if orientation in range(5, 9) else image.size)
+        swaps_axes = orientation in range(5, 9)
+        return ExifSizes(image.size, (image.height, image.width) if swaps_axes else image.size)
 
 
 def read_photo(path: Path, upright: bool = False) -> Picture:
-    """8-bit RGB. `upright` follows the EXIF tag."""
+    """Return an image file as 8-bit RGB. With `upright`, its EXIF orientation is applied."""
     with opened(path) as stored:
         return rgb_pixels(ImageOps.exif_transpose(stored) if upright else stored, str(path))
 
@@ -71,7 +80,7 @@ def rgb_pixels(image: Image.Image, name: str) -> Picture:
 
 
 def colour_ids(image: Image.Image) -> IdMap:
-    """R + 256 G + 65536 B. Grey levels are ids as they stand."""
+    """Return an image's colours as the ids R + 256 G + 65536 B. In a grey image, the levels are the ids."""
     if image.mode in ("1", "L", "LA"):
         return np.asarray(image.getchannel(0), np.uint8)
     if image.mode.startswith("I"):
@@ -82,42 +91,46 @@ def colour_ids(image: Image.Image) -> IdMap:
     return np.frombuffer(packed, "<u4").reshape(image.height, image.width) & np.uint32(0xFFFFFF)
 
 
-def _decode(path: Path, image: Image.Image, bits: int) -> NDArray[Any]:
-    """A colour PNG's channels. kornia takes a third of Pillow's time, and keeps all 16 bits."""
+def _decode_colour_png(path: Path, image: Image.Image, bits: int) -> NDArray[Any]:
+    """Return the channels of the colour PNG `path`, which is open as `image` and has 8 or 16 `bits` per channel.
+
+    kornia takes a third of Pillow's time, and keeps all 16 bits.
+    """
     decode = kornia_rs.io.decode_image_png_u8 if bits == 8 else kornia_rs.io.decode_image_png_u16
     content = path.read_bytes()
     try:
         return np.asarray(decode(content, (image.height, image.width), image.mode.lower()))
-    except Exception as error:  # It raises nothing narrower.
+    except Exception as error:  # kornia raises no more specific type.
         raise ValueError(error) from error
 
 
-def _packed(colours: NDArray[np.uint8]) -> IdMap:
+def _ids_from_rgb(colours: NDArray[np.uint8]) -> IdMap:
+    """Return the ids R + 256 G + 65536 B of an array with the shape (rows, cols, 3)."""
     rows, cols, _ = colours.shape
     padded = np.append(colours, np.uint8(0))  # Each id is the first 3 of 4 bytes.
     return np.ndarray((rows, cols), "<u4", padded, strides=(3 * cols, 3)) & np.uint32(0xFFFFFF)
 
 
-def _deep_ids(colours: NDArray[np.uint16]) -> IdMap | None:
-    """From 16 bits a channel, if they are grey levels, or 8-bit colours that were stored wider."""
+def _ids_from_rgb16(colours: NDArray[np.uint16]) -> IdMap | None:
+    """Return the ids of 16-bit RGB that holds grey levels or widened 8-bit colours. Return None for anything else."""
     high, low = (colours >> 8).astype(np.uint8), colours.astype(np.uint8)
     if not high.any() or (high == low).all():
-        return _packed(low)
+        return _ids_from_rgb(low)
     if (colours == colours[..., :1]).all():
         return np.ascontiguousarray(colours[..., 0])
-    return None if low.any() else _packed(high)
+    return None if low.any() else _ids_from_rgb(high)
 
 
 def label_ids(image: ImageFile.ImageFile, path: Path) -> IdMap:
-    """The ids of the label file `path`, which is open as `image`."""
+    """Return the id map of the label file `path`, which is open as `image`."""
     if image.format in ("JPEG", "MPO", "AVIF"):
         raise UserError(f"{path} is really a {image.format} file, whose compression blurs ids; export it as a PNG")
-    form = str(image.tile[0].args) if image.format == "PNG" else ""
-    if form == "RGB":  # COCO's own.
-        return _packed(_decode(path, image, 8))
-    if form not in ("RGB;16B", "RGBA;16B", "LA;16B"):
+    raw_mode = str(image.tile[0].args) if image.format == "PNG" else ""
+    if raw_mode == "RGB":  # COCO's format.
+        return _ids_from_rgb(_decode_colour_png(path, image, 8))
+    if raw_mode not in ("RGB;16B", "RGBA;16B", "LA;16B"):
         return colour_ids(image)
-    ids = None if form == "LA;16B" else _deep_ids(_decode(path, image, 16)[..., :3])
+    ids = None if raw_mode == "LA;16B" else _ids_from_rgb16(_decode_colour_png(path, image, 16)[..., :3])
     if ids is None:
         raise UserError(f"{path} has several channels of 16 bits; save the ids as 16-bit grey, or as 8-bit RGB")
     return ids
@@ -125,18 +138,18 @@ def label_ids(image: ImageFile.ImageFile, path: Path) -> IdMap:
 
 def read_ids(path: Path) -> IdMap:
     """Return the id map of a label file."""
-    # COCO's own form, 8-bit RGB, skips Pillow. Whatever is wrong with a file is reported below.
+    # COCO's format, 8-bit RGB, skips Pillow. Whatever is wrong with a file is reported below.
     with suppress(Exception):
         content = path.read_bytes()
         cols, rows, bits, colour_type = struct.unpack_from(">IIBB", content, 16)
         if (bits, colour_type) == (8, 2) and rows * cols <= MAX_PIXELS:
-            return _packed(np.asarray(kornia_rs.io.decode_image_png_u8(content, (rows, cols), "rgb")))
+            return _ids_from_rgb(np.asarray(kornia_rs.io.decode_image_png_u8(content, (rows, cols), "rgb")))
     with opened(path) as image:
         return label_ids(image, path)
 
 
 def id_colours(ids: IdMap) -> Image.Image:
-    """The inverse of `colour_ids`."""
+    """Return an id map as an RGB image in COCO's colours. This is the inverse of `colour_ids`."""
     return Image.frombytes("RGB", ids.shape[::-1], ids.astype("<u4").tobytes(), "raw", "RGBX")
 
 

@@ -1,4 +1,4 @@
-"""Photos on disk, with or without labels: the part that all data sets of photos share."""
+"""Images on disk, with or without labels: the part that all data sets of image files share."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -7,113 +7,142 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from noiseknob.datasets.base import Panoptic, Picture
-from noiseknob.datasets.images import Turn, opened, read_photo, turn_of
-from noiseknob.datasets.listing import spread
+from noiseknob.datasets.images import ExifSizes, exif_sizes, opened, read_photo
+from noiseknob.datasets.listing import evenly_spaced
 from noiseknob.errors import UserError
 from noiseknob.files import digest, digest_path
 
 _KEY_FORMAT = 1  # Part of every released key.
 Exif = Literal["auto", "apply", "ignore"]
-_HEADERS_AT_START = 2000  # The other photos' EXIF tags are read as their turn comes.
+_EXIF_CHECKS_AT_START = 2000  # The EXIF tags of the other images are read when those are used.
 
 
 class Labels(Protocol):
+    """The ground truth of a `PhotoSet`, by item id. The name of a class that implements it is part of `truth_key`."""
+
     def files(self, id_: str, /) -> Sequence[Path]:
-        """The files that `read` opens."""
+        """Return the files that `read` opens."""
 
     def record(self, id_: str, /) -> Any:
-        """Whatever else determines the labels, as plain data."""
+        """Return, as plain data, whatever determines the labels besides those files. It is hashed into `truth_key`."""
 
     def read(self, id_: str, /) -> Any:
-        """A `Panoptic`, or an array of the photo's size."""
+        """Return the item's ground truth: a `Panoptic`, or an array of the image's size."""
 
 
-def _size(truth: Any) -> tuple[int, int]:
+def _label_size(truth: Any) -> tuple[int, int]:
+    """Return the (width, height) of an item's ground truth."""
     rows, cols = (truth.ids if isinstance(truth, Panoptic) else truth).shape
     return cols, rows
 
 
 class PhotoSet:
-    kind = "panoptic"  # Of its labels.
+    """A data set of image files.
+
+    Args:
+        files: The image files, by item id.
+        labels: The ground truth, if there is any.
+        hint: What the error message suggests when a file is missing.
+        exif: Whether EXIF orientations are applied. `"auto"` applies them to unlabelled images, and otherwise decides
+            from the size of the labels.
+    """
+
+    kind = "panoptic"  # The kind of ground truth that its labels give.
 
     def __init__(
-        self, photos: Mapping[str, Path], labels: Labels | None, hint: str = "restore it", exif: Exif = "auto"
+        self, files: Mapping[str, Path], labels: Labels | None, hint: str = "restore it", exif: Exif = "auto"
     ) -> None:
-        self.photos, self.labels, self.hint, self.exif = photos, labels, hint, exif
+        self.files, self.labels, self.hint, self.exif = files, labels, hint, exif
         self.provides = frozenset({"image", self.kind} if labels else {"image"})
         self.image_ids: Mapping[str, Any] = {}
         self.notes: list[str] = []
 
     def ids(self) -> list[str]:
-        return list(self.photos)
+        return list(self.files)
 
     def fingerprint(self) -> None:
         """Return nothing, because `input_key` and `truth_key` cover all arguments."""
 
     def check(self, ids: Sequence[str]) -> None:
+        """Raise UserError if a file of these items is missing, or if `exif="auto"` cannot be decided."""
         for id_ in ids:
-            for path in (self.photos[id_], *(self.labels.files(id_) if self.labels else ())):
+            for path in (self.files[id_], *(self.labels.files(id_) if self.labels else ())):
                 if not path.is_file():
                     raise UserError(f"{path} is missing; {self.hint}")
         if self.labels and self.exif == "auto":
-            for id_, _ in self._turned(spread(sorted(self.photos), _HEADERS_AT_START)):
-                self._upright(id_)
+            for id_, _ in self._rotated_images(evenly_spaced(sorted(self.files), _EXIF_CHECKS_AT_START)):
+                self._applies_exif(id_)
 
-    def _turned(self, ids: Sequence[str]) -> Iterator[tuple[str, Turn]]:
-        """The photos that their EXIF tag turns. A damaged one is reported when it is used."""
+    def _rotated_images(self, ids: Sequence[str]) -> Iterator[tuple[str, ExifSizes]]:
+        """Yield the id and sizes of each image that its EXIF tag rotates or mirrors.
+
+        A damaged image is skipped here, and reported when it is used.
+        """
         for id_ in ids:
             with suppress(UserError):
-                if turn := turn_of(self.photos[id_]):
-                    yield id_, turn
+                if sizes := exif_sizes(self.files[id_]):
+                    yield id_, sizes
 
     @cached_property
-    def _labelled_upright(self) -> bool:
-        """The first photo whose labels fit it in one way alone decides for all."""
+    def _labels_are_upright(self) -> bool:
+        """Whether the labels were drawn on the upright images, and not on the stored pixels.
+
+        The first rotated image whose labels fit only one of its two sizes decides for all. If there is none, it raises
+        UserError.
+        """
         assert self.labels
         undecided = []
-        for id_, turn in self._turned(sorted(self.photos)):
-            undecided.append(self.photos[id_])
+        for id_, sizes in self._rotated_images(sorted(self.files)):
+            undecided.append(self.files[id_])
             with suppress(UserError):
-                if turn.stored != turn.upright and (size := _size(self.labels.read(id_))) in turn:
-                    upright = size == turn.upright
+                if sizes.stored != sizes.upright and (size := _label_size(self.labels.read(id_))) in sizes:
+                    upright = size == sizes.upright
+                    action, setting = ("rotated upright", "apply") if upright else ("not rotated", "ignore")
                     self.notes.append(
-                        f"Photos are {'turned upright' if upright else 'not turned'} by their EXIF tags, since the "
-                        f"labels of {id_} fit only so (dataset.exif={'apply' if upright else 'ignore'})."
+                        f"Images are {action} by their EXIF tags, since the labels of {id_} fit only that way "
+                        f"(dataset.exif={setting})."
                     )
                     return upright
         raise UserError(
             f"{undecided[0]} has an EXIF rotation, and the size of its labels does not show on which view they were "
-            "drawn; set dataset.exif=apply for the upright photo, or dataset.exif=ignore for the stored pixels"
+            "drawn; set dataset.exif=apply for the upright image, or dataset.exif=ignore for the stored pixels"
         )
 
-    def _upright(self, id_: str) -> bool:
-        """Whether the photo is read through its EXIF tag. A labelled photo without one is not, and keeps its key."""
-        if self.exif == "ignore" or self.labels is None:
-            return self.exif != "ignore"
-        return turn_of(self.photos[id_]) is not None and (self.exif == "apply" or self._labelled_upright)
+    def _applies_exif(self, id_: str) -> bool:
+        """Return whether an image's EXIF orientation is applied when it is read.
+
+        It is False for a labelled image that has no rotation, so that `dataset.exif` does not change that image's key.
+        """
+        if self.exif == "ignore":
+            return False
+        if self.labels is None:
+            return True
+        return exif_sizes(self.files[id_]) is not None and (self.exif == "apply" or self._labels_are_upright)
 
     def describe(self, id_: str) -> dict[str, Any]:
         return {"image_id": self.image_ids[id_]} if self.image_ids else {}
 
     def input(self, id_: str) -> Picture:
-        return read_photo(self.photos[id_], self._upright(id_))
+        return read_photo(self.files[id_], self._applies_exif(id_))
 
     def input_key(self, id_: str) -> str:
-        return digest([_KEY_FORMAT, digest_path(self.photos[id_]), self._upright(id_)])
+        return digest([_KEY_FORMAT, digest_path(self.files[id_]), self._applies_exif(id_)])
 
     def truth(self, id_: str) -> Any:
+        """Return an item's ground truth. Raise UserError if its size is not that of the image."""
         assert self.labels
-        truth, photo = self.labels.read(id_), self.photos[id_]
-        turn, upright = turn_of(photo), self._upright(id_)
-        with opened(photo) as image:
-            size, labelled = turn.upright if turn and upright else image.size, _size(truth)
-        if size != labelled:
+        truth, path = self.labels.read(id_), self.files[id_]
+        sizes, upright = exif_sizes(path), self._applies_exif(id_)
+        with opened(path) as image:
+            size = sizes.upright if sizes and upright else image.size
+            label_size = _label_size(truth)
+        if size != label_size:
             source, hint = next(iter(self.labels.files(id_)), "the annotation"), "save both at one size"
-            if turn and labelled in turn:
+            if sizes and label_size in sizes:
                 other = "ignore" if upright else "apply"
-                hint = f"it fits under dataset.exif={other}: set that, or draw all labels on one view of the EXIF tag"
+                hint = f"it fits under dataset.exif={other}: set that, or draw all labels in the same orientation"
             raise UserError(
-                f"{source} is {labelled[0]}×{labelled[1]} but its photo {photo} is {size[0]}×{size[1]}; {hint}"
+                f"{source} is {label_size[0]}×{label_size[1]} but its image {path} is {size[0]}×{size[1]}; {hint}"
             )
         return truth
 

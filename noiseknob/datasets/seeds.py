@@ -1,9 +1,11 @@
-"""`dataset=seeds`: items without an input, each a draw of its own."""
+"""`dataset=seeds`: items without an input, for unconditional models."""
 
 from noiseknob.datasets.selection import MAX_ITEMS
 
 
 class Seeds:
+    """Numbered items that differ only in their noise. There are more than `MAX_ITEMS`, so `dataset.limit` is needed."""
+
     provides = frozenset({"nothing"})
 
     def ids(self) -> list[str]:

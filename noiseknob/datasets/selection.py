@@ -1,4 +1,4 @@
-"""The items of a data set that one point uses, with haze and content keys. Works for any data set."""
+"""Checks any data set, adds haze and content hashes, and selects the items that one point uses."""
 
 import heapq
 import math
@@ -22,12 +22,19 @@ MAX_ITEMS = 1_000_000
 
 @dataclass(frozen=True)
 class Selection:
-    """The keys that every data set has."""
+    """The config keys that every data set has.
+
+    Attributes:
+        limit: The number of items to use, in the order of their sorted ids. None uses all.
+        haze: The density of the haze that is added to input images.
+        part: All items, or one of the two halves that `noiseknob tune` keeps apart.
+        part_size: The number of groups to use from that half, in a shuffled order that never changes.
+    """
 
     limit: int | None = None
     haze: float = 0.0
-    part: Literal["all", "search", "report"] = "all"  # The two halves that `noiseknob tune` keeps apart.
-    part_size: int | None = None  # Of a half, only so many groups, in a shuffled order that never changes.
+    part: Literal["all", "search", "report"] = "all"
+    part_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
@@ -78,9 +85,11 @@ class Dataset:
         return add_haze(pixels, haze)
 
     def input_hash(self, id_: str) -> str:
+        """Return what identifies an item's input in cache keys: its `input_key`, or else a hash of its content."""
         return str(self.input_key(id_)) if self.input_key else digest(self.input(id_))
 
     def truth_hash(self, id_: str) -> str:
+        """Return what identifies an item's truth in cache keys: its `truth_key`, or else a hash of its content."""
         if self.truth_key:
             return str(self.truth_key(id_))
         try:
@@ -90,6 +99,8 @@ class Dataset:
 
 
 class Items:
+    """The items of a data set that a `Selection` chooses. `ids` lists them."""
+
     def __init__(self, dataset: Dataset, selection: Selection) -> None:
         self.dataset, part = dataset, selection.part
         limit = min(selection.limit or MAX_ITEMS + 1, MAX_ITEMS + 1)
@@ -103,10 +114,12 @@ class Items:
         if part != "all":
             groups = {id_: self.describe(id_).get("group", id_) for id_ in self.ids}
             order = sorted(set(groups.values()), key=digest)
-            chosen = set(order[part == "report" :: 2][: selection.part_size])
+            half = order[1::2] if part == "report" else order[::2]
+            chosen = set(half[: selection.part_size])
             self.ids = [id_ for id_ in self.ids if groups[id_] in chosen]
         if not self.ids:
             raise UserError("the data set is empty; check dataset.root and dataset.limit")
 
     def describe(self, id_: str) -> dict[str, Any]:
+        """Return an item's id and the columns that the data set adds for it, such as `group`."""
         return {"id": id_, **self.dataset.describe(id_)}

@@ -112,7 +112,7 @@ def test_saved_forms_give_the_clean_result(run, tmp_path, kind, form):
         ("16-bit.png", lambda grey: Image.fromarray(np.asarray(grey, np.uint16) * 257)),
     ],
 )
-def test_photo_modes_give_the_same_pixels(tmp_path, name, save):
+def test_image_modes_give_the_same_pixels(tmp_path, name, save):
     grey = Image.fromarray(scene(0)[0]).convert("L")
     save(grey).save(tmp_path / name, **{"quality": 100} if name.endswith("jpg") else {})
     difference = read_photo(tmp_path / name).astype(int) - np.asarray(grey)[..., None]
@@ -120,7 +120,7 @@ def test_photo_modes_give_the_same_pixels(tmp_path, name, save):
     assert np.abs(difference).max() <= 2 * name.endswith("jpg")
 
 
-def test_phone_photos_are_turned_upright_unless_they_have_labels(run, tmp_path):
+def test_phone_images_are_rotated_upright_unless_they_have_labels(run, tmp_path):
     root, exif = write_folder(tmp_path / "data", 1), Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(scene(0)[0]).save(root / "images/0.png", exif=exif)

@@ -53,10 +53,10 @@ def test_every_form_gives_metres_with_nan_for_invalid(tmp_path, ending, save, sc
     [
         (".png", lambda path: Image.new("RGB", (3, 2)).save(path), "colour"),
         (".png", lambda path: Image.new("L", (3, 2), 9).save(path), "8 bits"),
-        (".npy", lambda path: np.save(path, np.array([[{}] * 3] * 2)), "no array of numbers"),
+        (".npy", lambda path: np.save(path, np.array([[{}] * 3] * 2)), "not a numeric array"),
         (".npy", lambda path: path.write_bytes(b"\x93NUMPY"), "cut off"),
         (".npy", lambda path: np.save(path, np.ones((2, 3, 3))), "one number for each pixel"),
-        (".npy", lambda path: np.save(path, np.ones((3, 2))), "2×3 but its photo"),
+        (".npy", lambda path: np.save(path, np.ones((3, 2))), "2×3 but its image"),
     ],
 )
 def test_files_that_hold_no_depths_are_named(tmp_path, ending, save, words):
@@ -80,7 +80,7 @@ def test_subfolders_are_scenes_unless_one_holds_all(tmp_path):
         depth_folder(tmp_path).check(["z.jpg"])
 
 
-def test_depth_files_beside_the_photos_are_named_by_their_ending(tmp_path):
+def test_depth_files_beside_the_images_are_named_by_their_ending(tmp_path):
     Image.new("RGB", (3, 2)).save(tmp_path / "a_rgb.png")
     Image.fromarray(MILLIMETRES).save(tmp_path / "a_depth.png")
     data = depth_folder(tmp_path, tmp_path / "*_depth.png")

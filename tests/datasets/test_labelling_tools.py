@@ -142,34 +142,34 @@ def test_16_bit_colour_labels_are_read_or_named(tmp_path):
         segment_counts(folder(tmp_path))
 
 
-def store_turned(path, orientation):
-    """The same photo to the eye, as a phone stores it."""
+def store_rotated(path, orientation):
+    """Store an image as a phone does: rotated, with an EXIF tag that restores it."""
     exif, upright = Image.Exif(), np.asarray(Image.open(path))
     exif[0x0112] = orientation
     stored = upright[:, ::-1] if orientation == 2 else np.rot90(upright, {1: 0, 3: 2, 6: 1, 8: 3}[orientation])
     Image.fromarray(stored).save(path, exif=exif)
 
 
-def test_one_photo_that_fits_only_upright_turns_them_all(run, tmp_path):
+def test_one_image_that_fits_only_upright_rotates_them_all(run, tmp_path):
     root = write_folder(tmp_path / "data", 4)
     clean = run("dataset=folder", "dataset.root=data", "dataset.limit=3")
     for number, orientation in enumerate((3, 1, 2, 8)):
-        store_turned(root / f"images/{number}.png", orientation)
-    turned = run("dataset=folder", "dataset.root=data", "dataset.limit=3")
-    assert turned.column("pq") == clean.column("pq")
-    assert "turned upright" in turned.out
+        store_rotated(root / f"images/{number}.png", orientation)
+    rotated = run("dataset=folder", "dataset.root=data", "dataset.limit=3")
+    assert rotated.column("pq") == clean.column("pq")
+    assert "rotated upright" in rotated.out
     assert folder(root).input_key("1.png") == digest([1, digest_path(root / "images/1.png"), False])
     assert folder(root).input_key("0.png") != folder(root, exif="ignore").input_key("0.png")
 
-    store_turned(root / "images/1.png", 6)
+    store_rotated(root / "images/1.png", 6)
     Image.fromarray(np.rot90(scene(1)[1])).save(root / "labels/1.png")
     with pytest.raises(UserError, match=r"3\.png.*dataset\.exif=apply"):
         segment_counts(folder(root))
 
 
-def test_a_half_turn_is_asked_about_except_in_coco_itself(run, tmp_path):
+def test_a_180_degree_rotation_is_asked_about_except_in_coco_itself(run, tmp_path):
     root = write_coco(tmp_path / "coco")
-    store_turned(root / "val2017/2.png", 3)
+    store_rotated(root / "val2017/2.png", 3)
     own = ["dataset=coco", "dataset.root=coco", "dataset.annotations=coco/annotations/panoptic_val2017.json"]
     run(*own, "dataset.limit=1", ok=False).refused("2.png", "dataset.exif=apply", "dataset.exif=ignore")
     path, upright = root / "annotations/panoptic_val2017.json", scene(2)[0]
@@ -234,7 +234,7 @@ def test_file_names_as_label_studio_writes_them(tmp_path, name):
     assert segment_counts(data) == [2]
 
 
-def test_a_file_name_that_could_be_another_photo_is_refused(tmp_path):
+def test_a_file_name_that_could_be_another_image_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"up/1/0\.png and up/2/0\.png"):
         folder(write_instances(tmp_path, squares(1, 0), ["up/1/0.png", "up/2/0.png"]))
     for name in ("a", "b"):
@@ -266,7 +266,7 @@ def test_label_names_may_differ_by_a_suffix(tmp_path, photo, label):
         segment_counts(folder(root))
 
 
-def test_of_several_labels_for_each_photo_the_user_names_one(run, tmp_path):
+def test_of_several_labels_for_each_image_the_user_names_one(run, tmp_path):
     root = write_folder(tmp_path / "data")
     clean = run("dataset=folder", "dataset.root=data")
     rename(root / "labels", "_ids.png")
@@ -314,12 +314,12 @@ def test_mapillary_has_its_pngs_beside_the_json_and_a_segment_may_be_listed_twic
     assert segment_counts(data) == expected
     assert "more than once" in data.notes[0]
     assert data.truth("0.png").segments[70_001].thing
-    shutil.copy(path, root / "val2017/ids.json")  # The PNGs beside this one are its photos.
+    shutil.copy(path, root / "val2017/ids.json")  # The PNGs beside this one are its input images.
     with pytest.raises(UserError, match="ids is missing"):
         folder(root / "val2017", root / "val2017/ids.json")
 
 
-def test_voc_has_labels_for_some_of_its_photos(tmp_path):
+def test_voc_has_labels_for_some_of_its_images(tmp_path):
     root = write_labels(tmp_path, [stripes(0, 1, 255), stripes(0, 1, 2), stripes(0, 1, 1)], voc)
     (root / "images").rename(root / "JPEGImages")
     shutil.copytree(root / "labels", root / "SegmentationClass")

@@ -8,7 +8,7 @@ from samples import scene
 from noiseknob.datasets.folder import folder
 
 
-def test_outputs_under_the_root_are_no_photos(run, cli, tmp_path):
+def test_outputs_under_the_root_are_not_inputs(run, cli, tmp_path):
     names = ["0.png", "day/1.png", "trip/figures/2.png"]
     for number, name in enumerate(names):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -19,7 +19,7 @@ def test_outputs_under_the_root_are_no_photos(run, cli, tmp_path):
     assert list(tmp_path.glob("my runs/a/export/*/*/*.png"))
     assert list(tmp_path.glob("paper/figures/*"))
 
-    # The same files with paths.out=., among the user's photos, under names of the layout, and without a marker.
+    # The same files with paths.out=., among the user's images, under names of the layout, and without a marker.
     for place in (".", "day", "images", "labels", "first release"):
         shutil.copytree("my runs/a", place, dirs_exist_ok=True)
     (tmp_path / "first release/.noiseknob").unlink()
@@ -27,7 +27,7 @@ def test_outputs_under_the_root_are_no_photos(run, cli, tmp_path):
     assert len(folder(next(tmp_path.glob("export/*/predictions"))).ids()) == 3  # Unless they are asked for.
 
 
-def test_predictions_beside_the_photos_are_no_photos(cli, tmp_path):
+def test_predictions_beside_the_images_are_not_inputs(cli, tmp_path):
     Image.fromarray(scene(0)[0]).save("0.png")
     for place in (".", "masks"):
         assert cli("predict", "0.png", "sampler.steps=1", f"paths.out={place}").status == 0
