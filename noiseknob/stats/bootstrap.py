@@ -12,15 +12,24 @@ from numpy.typing import NDArray
 from noiseknob.stats.metrics import Floats, Metric
 
 RESAMPLES = 2000
-_BLOCK = 2**21  # Draws that are turned into floats at a time.
-_Z = NormalDist().inv_cdf(0.975)
-_POWER = NormalDist().inv_cdf(0.8)
-Statistic = Callable[[Floats], Floats]  # From sums, with any leading axes, to the metric.
+_DRAWS_AT_ONCE = 2**21  # How many draw counts are converted to floats at a time.
+_Z_95 = NormalDist().inv_cdf(0.975)
+_Z_POWER = NormalDist().inv_cdf(0.8)  # For a test with 80% power.
+Statistic = Callable[[Floats], Floats]  # Maps summed terms, with any leading axes, to the metric.
 
 
 class Interval(NamedTuple):
+    """An estimate with its 95% interval.
+
+    Attributes:
+        value: The estimate.
+        low: The lower bound. Like `high`, it is NaN if there are fewer than two units to resample.
+        high: The upper bound.
+        units: The number of independent items, or groups of items, behind it.
+    """
+
     value: float
-    low: float  # NaN, like `high`, where there are under two units to resample.
+    low: float
     high: float
     units: int
 
@@ -28,10 +37,11 @@ class Interval(NamedTuple):
         return self.low > 0 or self.high < 0
 
     def cells(self, metric: str) -> dict[str, float]:
-        """A difference under its public names."""
+        """Return this difference as the columns `delta_<metric>`, `delta_<metric>_low` and `delta_<metric>_high`."""
         return {f"delta_{metric}": self.value, f"delta_{metric}_low": self.low, f"delta_{metric}_high": self.high}
 
     def text(self, digits: int) -> str:
+        """Return it as `+0.4 [-0.2, +1.1]`, without the bounds if there are none. It is empty if the value is NaN."""
         if math.isnan(self.low):
             return "" if math.isnan(self.value) else f"{self.value:+.{digits}f}"
         return f"{self.value:+.{digits}f} [{self.low:+.{digits}f}, {self.high:+.{digits}f}]"
@@ -41,48 +51,54 @@ NO_INTERVAL = Interval(math.nan, math.nan, math.nan, 0)
 
 
 @lru_cache(maxsize=2)
-def _draws(units: int) -> NDArray[np.uint8]:
-    """How often each unit is drawn in each resample. The seed is fixed, so a report can be made again."""
+def _draw_counts(units: int) -> NDArray[np.uint8]:
+    """Return how often each unit is drawn in each resample, with the shape (RESAMPLES, units).
+
+    The seed is fixed, so that reports are reproducible.
+    """
     rng, draws = np.random.default_rng(0), np.empty((RESAMPLES, units), np.uint8)
     for row in draws:
         row[:] = np.bincount(rng.integers(units, size=units), minlength=units)
     return draws
 
 
-def expanded(z: float, units: int) -> float:
+def expanded_quantile(z: float, units: int) -> float:
     """Widen a normal quantile to correct a bootstrap's overconfidence on few units (Hesterberg's expansion).
 
     Student's quantile is approximated by its series. Importing SciPy for it would add 0.2 s, which is over a fifth of
     a small `noiseknob pq` or stored sweep, and would move the intervals that existing sweeps report.
     """
-    freedom = units - 1
-    student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
-    return student * math.sqrt(units / freedom)
+    dof = units - 1
+    student = z + (z**3 + z) / (4 * dof) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * dof**2)
+    return student * math.sqrt(units / dof)
 
 
 def resampled_sums(terms: Floats) -> Floats:
-    """(RESAMPLES, ...): `terms.sum(0)` when the units along the first axis are drawn again."""
-    flat, rows = terms.reshape(len(terms), -1), max(1, min(250, _BLOCK // len(terms)))
-    draws = _draws(len(terms))
-    sums = np.concatenate([draws[top : top + rows] @ flat for top in range(0, RESAMPLES, rows)])
+    """Return `terms.sum(0)` for each bootstrap resample of the first axis, with the shape (RESAMPLES, ...)."""
+    flat, rows = terms.reshape(len(terms), -1), max(1, min(250, _DRAWS_AT_ONCE // len(terms)))
+    draws = _draw_counts(len(terms))
+    sums = np.concatenate([draws[start : start + rows] @ flat for start in range(0, RESAMPLES, rows)])
     return sums.reshape(RESAMPLES, *terms.shape[1:])
 
 
 def percentile_interval(value: float, resampled: Floats, units: int) -> Interval:
+    """Return the expanded percentile interval of `value`, given its `resampled` values and the number of units."""
     if units < 2 or math.isnan(value):
         return Interval(value, math.nan, math.nan, units)
-    tail = NormalDist().cdf(-expanded(_Z, units))
+    tail = NormalDist().cdf(-expanded_quantile(_Z_95, units))
     low, high = np.nanquantile(resampled, [tail, 1 - tail])
     return Interval(value, float(low), float(high), units)
 
 
 def bootstrap(statistic: Statistic, terms: Floats) -> Interval:
-    """The interval of `statistic(terms.sum(0))`."""
+    """Return the interval of `statistic(terms.sum(0))`, with the units along the first axis of `terms`."""
     resampled = statistic(resampled_sums(terms)) if len(terms) > 1 else np.empty(0)
     return percentile_interval(float(statistic(terms.sum(0))), resampled, len(terms))
 
 
-def _paired(statistic: Statistic, terms: Floats, baseline: Floats) -> tuple[Statistic, Floats]:
+def _as_difference(statistic: Statistic, terms: Floats, baseline: Floats) -> tuple[Statistic, Floats]:
+    """Return the statistic and the terms with which `bootstrap` gives the paired difference from the baseline."""
+
     def difference(sums: Floats) -> Floats:
         base, change = np.moveaxis(sums, -1, 0)
         return statistic(base + change) - statistic(base)
@@ -92,11 +108,12 @@ def _paired(statistic: Statistic, terms: Floats, baseline: Floats) -> tuple[Stat
 
 
 def paired_bootstrap(statistic: Statistic, terms: Floats, baseline: Floats) -> Interval:
-    """The interval of the difference, with the same units drawn on both sides."""
-    return bootstrap(*_paired(statistic, terms, baseline))
+    """Return the interval of the difference from the baseline, with the same units drawn on both sides."""
+    return bootstrap(*_as_difference(statistic, terms, baseline))
 
 
-def _by_group(terms: Floats, groups: NDArray[np.intp], scored: NDArray[np.bool_]) -> Floats:
+def _sum_by_group(terms: Floats, groups: NDArray[np.intp], scored: NDArray[np.bool_]) -> Floats:
+    """Return the terms of the `scored` items, summed within each group that has any, with the shape (groups, 2)."""
     names, index = np.unique(groups[scored], return_inverse=True)
     sums = np.zeros((len(names), 2))
     np.add.at(sums, index, terms[scored])
@@ -104,57 +121,69 @@ def _by_group(terms: Floats, groups: NDArray[np.intp], scored: NDArray[np.bool_]
 
 
 def metric_interval(metric: Metric, terms: Floats, groups: NDArray[np.intp]) -> Interval:
-    """Items of one group (a prompt's images, a photo under several seeds) are drawn together."""
-    return bootstrap(metric.ratio, _by_group(terms, groups, ~np.isnan(terms[:, 0])))
+    """Return a metric's value and interval, given each item's `Metric.terms` and group number.
+
+    Items of one group, such as a prompt's images or one input under several seeds, are resampled together.
+    """
+    return bootstrap(metric.ratio, _sum_by_group(terms, groups, ~np.isnan(terms[:, 0])))
 
 
 def metric_difference(metric: Metric, terms: Floats, baseline: Floats, groups: NDArray[np.intp]) -> Interval:
-    """An item without a score on either side leaves both."""
+    """Return a metric's difference from the baseline, with its paired interval.
+
+    An item that has no score on one side is left out of both. Items of one group are resampled together.
+    """
     scored = ~np.isnan(terms[:, 0] + baseline[:, 0])
-    return paired_bootstrap(metric.ratio, _by_group(terms, groups, scored), _by_group(baseline, groups, scored))
+    return paired_bootstrap(metric.ratio, _sum_by_group(terms, groups, scored), _sum_by_group(baseline, groups, scored))
 
 
 def simultaneous_differences(
     metric: Metric, pairs: Sequence[tuple[Floats, Floats]], groups: NDArray[np.intp], bands: int = 1
 ) -> list[Interval]:
-    """`metric_difference` of each pair, widened so that all hold at once 95% of the time: a max-t band.
+    """Return `metric_difference` for each pair of terms and baseline, widened into a simultaneous max-t band.
 
-    That 5% is shared among so many `bands`.
+    All the intervals hold at once 95% of the time. The remaining 5% is divided among `bands` such bands.
     """
     singles = [metric_difference(metric, *pair, groups) for pair in pairs]
-    every = np.ones(len(groups), bool)
+    all_items = np.ones(len(groups), bool)
     if len(pairs) * bands == 1 or len(np.unique(groups)) < 2:
         return singles
 
     def by_group(terms: Floats, other: Floats) -> Floats:
-        """An unscored item adds nothing, but its group stays, so that all pairs draw the same groups."""
-        return _by_group(np.where(np.isnan(terms + other), 0, terms), groups, every)
+        """Sum the terms by group. An unscored item adds 0 but keeps its group, so all pairs draw the same groups."""
+        return _sum_by_group(np.where(np.isnan(terms + other), 0, terms), groups, all_items)
 
-    sides = [np.stack([by_group(pair[own], pair[1 - own]) for pair in pairs], 1) for own in (0, 1)]
-    difference, terms = _paired(metric.ratio, *sides)
+    sides = [np.stack([by_group(pair[side], pair[1 - side]) for pair in pairs], 1) for side in (0, 1)]
+    difference, terms = _as_difference(metric.ratio, *sides)
     errors = np.nan_to_num(difference(resampled_sums(terms)) - [single.value for single in singles])
     deviations = np.sqrt(np.mean(errors**2, 0))
     largest = np.max(np.abs(errors) / np.where(deviations > 0, deviations, np.inf), 1)
-    chance = 0.05 / bands
-    z = NormalDist().inv_cdf(1 - chance / 2 / len(pairs))  # Bonferroni's: the most that is ever needed.
-    if chance * RESAMPLES >= 20:
-        z = min(z, float(np.quantile(largest, 1 - chance)))
+    alpha = 0.05 / bands
+    z = NormalDist().inv_cdf(1 - alpha / 2 / len(pairs))  # Bonferroni's quantile is an upper bound.
+    if alpha * RESAMPLES >= 20:  # Enough resamples lie in the tail to estimate the quantile.
+        z = min(z, float(np.quantile(largest, 1 - alpha)))
 
     def widened(single: Interval, deviation: float) -> Interval:
         if math.isnan(single.low):
             return single
-        margin = expanded(z, single.units) * deviation
+        margin = expanded_quantile(z, single.units) * deviation
         return single._replace(low=min(single.low, single.value - margin), high=max(single.high, single.value + margin))
 
     return [widened(single, deviation) for single, deviation in zip(singles, deviations.tolist(), strict=True)]
 
 
 def detectable(single: Interval, band: Interval | None = None) -> float:
-    """The gain that these units would show 80% of the time: 2.8 standard errors, or more for a wider `band`."""
+    """Return the smallest gain that these units would detect 80% of the time.
+
+    That is 2.8 standard errors of the interval `single`, or more if the test uses the wider simultaneous `band`.
+    """
     band = band or single
-    return (band.high - band.low) / 2 + _POWER * (single.high - single.low) / 2 / _Z
+    return (band.high - band.low) / 2 + _Z_POWER * (single.high - single.low) / 2 / _Z_95
 
 
 def units_needed(units: int, smallest: float, gain: float) -> int:
-    """For a gain to be detectable, where on so many `units` the `smallest` one is. Rounded to two digits."""
+    """Return how many units it takes to detect `gain`, rounded to two significant digits.
+
+    `smallest` is the smallest gain that is detectable with the present number of `units`.
+    """
     return math.ceil(float(f"{units * (smallest / gain) ** 2:.2g}"))

@@ -42,12 +42,12 @@ def test_kid_and_fd_are_those_of_torchmetrics(monkeypatch):
 
 
 @pytest.mark.parametrize(("kinds", "copies"), [(1, 5), (4, 2), (7, 30)])
-def test_vendi_counts_unrelated_pictures(kinds, copies):
+def test_vendi_counts_unrelated_images(kinds, copies):
     rows = np.repeat(np.eye(WIDTH)[:kinds], copies, 0) * np.arange(1, kinds * copies + 1)[:, None]
     assert vendi(FeatureSet(rows, K)).value == pytest.approx(kinds)
 
 
-def test_copies_of_pictures_do_not_leave_it_to_rounding():
+def test_copies_of_images_do_not_leave_it_to_rounding():
     real = np.random.default_rng(0).normal(3, 1, (300, 64)).astype(np.float32)
     same = scores(real[::-1], real)
     assert [same[name].value for name in ("precision", "recall", "density", "coverage")] == pytest.approx(
@@ -68,7 +68,7 @@ def test_copies_of_pictures_do_not_leave_it_to_rounding():
         (13, 1, {"kid", "fd", "precision", "density", "coverage"}),
     ],
 )
-def test_too_few_pictures_leave_a_metric_empty_with_the_reason(count, real_count, empty):
+def test_too_few_images_leave_a_metric_empty_with_the_reason(count, real_count, empty):
     rng = np.random.default_rng(0)
     for name, score in scores(rng.normal(size=(count, WIDTH)), rng.normal(size=(real_count, WIDTH))).items():
         assert (score.value is None and "at least" in score.reason) if name in empty else math.isfinite(score.value)
@@ -152,13 +152,13 @@ def coverage(prompts, each, real_count, correlation, spread, shift, references):
     return {name: float(np.mean(shown)) for name, shown in covered.items()}
 
 
-def test_intervals_cover_the_truth_with_several_pictures_to_a_prompt():
+def test_intervals_cover_the_truth_with_several_images_to_a_prompt():
     assert min(coverage(25, 3, 60, 0.9, 1.2, 0.3, references=3).values()) >= 0.92
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "setting",  # Prompts, pictures of each, reference pictures, correlation, spread, shift.
+    "setting",  # Prompts, images of each, reference images, correlation, spread, shift.
     [
         (20, 1, 100, 0.9, 1, 0),
         (100, 1, 100, 0, 1, 0.3),
