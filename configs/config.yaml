@@ -31,4 +31,4 @@ paths:
 
 hydra:
   sweeper:
-    params: {}  # Hydra cannot add to its own null.
+    params: {}  # Empty rather than Hydra's default of null, to which no keys can be added.

@@ -1,4 +1,4 @@
-"""`sweep`, `load` and `predict`, and what the commands share with them. See docs/python.md."""
+"""The Python API, and `run_sweep`, which the commands share with it. See docs/python.md."""
 
 import os
 import tempfile
@@ -14,7 +14,7 @@ from PIL import Image
 from noiseknob.analysis.series import check_plot
 from noiseknob.config.compose import compose
 from noiseknob.config.secrets import without_secrets
-from noiseknob.config.settings import Settings, overrides_of, with_main_held
+from noiseknob.config.settings import Settings, to_overrides, with_main_targets_renamed
 from noiseknob.errors import PointError, UserError
 from noiseknob.plugins.imports import held_names, import_paths
 from noiseknob.reports.gather import Gathered, frame_of, gather, salvage
@@ -33,33 +33,67 @@ Folder = str | os.PathLike[str]
 
 
 class SweepError(PointError):
-    """Some points of a sweep failed. `table` has the rows of all, and the others' work is kept."""
+    """Some points of a sweep failed. The work of the other points is kept.
+
+    Attributes:
+        table: What `sweep` would have returned, with the rows of all points.
+    """
 
     table: "DataFrame"
 
 
 def sweep(settings: Settings = (), *, config_dir: Folder | None = None, report: bool = True) -> "DataFrame":
-    """Does what `noiseknob run -m` does, and returns results.csv. A list among the settings is swept.
+    """Sample and score every combination of the settings, as `noiseknob run -m` does, and return the results.
 
-    `model`, `dataset` and `evaluator` also take a class. Without `report`, no report.html is drawn.
+    Results that are already in the store are reused. The network stays loaded for the next call; see `unload`.
+
+    Args:
+        settings: A dict from config keys to values, or a list of command-line overrides. A list, tuple, range or array
+            among the values is swept. `model`, `dataset` and `evaluator` also take a class. See docs/config.md for the
+            keys.
+        config_dir: A folder with your own YAML and Python files.
+        report: Whether to write report.html.
+
+    Returns:
+        The sweep's results.csv as a pandas DataFrame. `attrs["folder"]` is the sweep's folder, and `attrs["findings"]`
+        holds the verdict and the notes that the command prints.
+
+    Raises:
+        UserError: If a setting or an input file is invalid.
+        SweepError: If any point failed. Its `table` holds the results.
+
+    Examples:
+        >>> table = noiseknob.sweep({"schedule.lam": [1.0, 1.3], "dataset.limit": 16})
+        >>> table[["schedule.lam", "pq", "delta_pq"]]
     """
-    folder = _path(config_dir)
+    folder = _optional_path(config_dir)
     with session.call(import_paths(folder)) as runner:
-        request = _request(settings, folder)
+        request = _compose_request(settings, folder)
         if request.launcher and held_names():
             raise UserError(f"hydra/launcher's jobs cannot import {held_names()[0]}; put it in a module of its own")
-        done, gathered = run_sweep(request, runner, lambda text: None, report)
+        finished, gathered = run_sweep(request, runner, lambda text: None, report)
     if gathered.logger_error:
         warnings.warn(f"W&B failed, and the results are safe on disk: {gathered.logger_error}", stacklevel=2)
-    table = load(done.folder)
+    table = load(finished.folder)
     table.attrs["findings"] = gathered.findings
     if gathered.failures:
-        raise _failure(done, gathered, table)
+        raise _sweep_error(finished, gathered, table)
     return table
 
 
 def load(folder: Folder) -> "DataFrame":
-    """A sweep folder's results.csv. Nothing is written."""
+    """Return the results of an earlier sweep. Nothing is written.
+
+    Args:
+        folder: The sweep's folder, or one into which `noiseknob report` merged several sweeps.
+
+    Returns:
+        Its results.csv as a pandas DataFrame, with any points that jobs have finished since the file was written.
+        `attrs["folder"]` is the absolute path of the folder.
+
+    Raises:
+        UserError: If the folder does not hold a sweep.
+    """
     return frame_of(Path(folder).expanduser().absolute())
 
 
@@ -70,29 +104,52 @@ def predict(
     config_dir: Folder | None = None,
     name: str | None = None,
 ) -> NDArray[Any] | None:
-    """What a sweep on this photo predicts, such as an id map. None if the model blanks it.
+    """Run the model on one input image, and return its prediction.
 
-    The photo's `name` seeds its noise. It is that of its file, or `photo.png` if it has none.
+    The result is the same as in a `dataset=folder` sweep that includes this image. Only the store is written to.
+
+    Args:
+        photo: A path, a PIL image, or a uint8 array with the shape (rows, cols, 3). An EXIF rotation is applied.
+        settings: As for `sweep`, with one value for each key. Of the `dataset` keys, only `dataset.haze` applies.
+        config_dir: A folder with your own YAML and Python files.
+        name: The name that seeds the image's noise. The default is its file's name, or `photo.png` if it has none.
+
+    Returns:
+        The model's output as an array, or None if the model blanked it, as a safety checker does. For a segmenter it
+        is an id map of unsigned integers with the shape (rows, cols), in which 0 is void.
+
+    Raises:
+        UserError: If the image or a setting is invalid, or the model takes no input image.
+        PointError: If the model failed. The exception's note holds the traceback.
+
+    Examples:
+        >>> ids = noiseknob.predict("street.jpg", {"schedule.lam": 1.3})
     """
-    folder = _path(config_dir)
+    folder = _optional_path(config_dir)
     with session.call(import_paths(folder)) as runner, tempfile.TemporaryDirectory(prefix="noiseknob-") as scratch:
-        request = _request(settings, folder, PREDICTING)
+        request = _compose_request(settings, folder, PREDICTING)
         if len(request.points) > 1:
             raise UserError("predict takes one value for each key; call it once for each, or use sweep")
-        own_name, file = save_photo(photo, Path(scratch))
-        (prediction,) = predictions(request, {name or own_name: file}, runner)
+        default_name, file = save_photo(photo, Path(scratch))
+        (prediction,) = predictions(request, {name or default_name: file}, runner)
     return prediction.output
 
 
 def unload() -> None:
-    """Frees the network and the workers that `sweep` and `predict` keep for the next call."""
+    """Free the network and stop the workers that `sweep` and `predict` keep for the next call.
+
+    The next call loads them again. It does nothing if none are loaded.
+    """
     session.end()
 
 
 def run_sweep(
     request: SweepConfig, runner: Runner, say: Callable[[str], None], page: bool = True
 ) -> tuple[Sweep, Gathered]:
-    """Checks, runs and gathers. `say` is given the tables as soon as they are known."""
+    """Check and run a sweep, then write its tables and reports. Return the sweep and what was gathered from it.
+
+    `say` is called with the tables as soon as they are known. `page` says whether report.html is written.
+    """
     checked = check_sweep(request, runner.components)
     check_plot(checked)
     with claim(checked):
@@ -104,22 +161,24 @@ def run_sweep(
         return checked, gather([checked], checked.folder, checked.logger, say, page=page)
 
 
-def _request(settings: Settings, config_dir: Path | None, defaults: Sequence[str] = ()) -> SweepConfig:
-    """It records the command that would do the same."""
-    texts, classes = overrides_of(settings, config_dir)
-    request = compose([*defaults, *texts], True, config_dir, classes)
-    command = ["noiseknob", "run", "-m", *(["--config-dir", str(config_dir)] if config_dir else []), *texts]
-    points = [with_main_held("", point) for point in request.points]
+def _compose_request(settings: Settings, config_dir: Path | None, defaults: Sequence[str] = ()) -> SweepConfig:
+    """Return the config of a sweep with these settings. It records the equivalent command line."""
+    overrides, classes = to_overrides(settings, config_dir)
+    request = compose([*defaults, *overrides], True, config_dir, classes)
+    options = ["--config-dir", str(config_dir)] if config_dir else []
+    command = ["noiseknob", "run", "-m", *options, *overrides]
+    points = [with_main_targets_renamed("", point) for point in request.points]
     return replace(request, points=points, command=without_secrets(command))
 
 
-def _path(folder: Folder | None) -> Path | None:
+def _optional_path(folder: Folder | None) -> Path | None:
     return None if folder is None else Path(folder).expanduser()
 
 
-def _failure(done: Sweep, gathered: Gathered, table: "DataFrame") -> SweepError:
-    error = SweepError(f"{'; '.join(gathered.failures)}. Finished work is kept in {done.folder}")
+def _sweep_error(finished: Sweep, gathered: Gathered, table: "DataFrame") -> SweepError:
+    """Return the error for a sweep with failed points. Its note is the traceback of the first one."""
+    error = SweepError(f"{'; '.join(gathered.failures)}. Finished work is kept in {finished.folder}")
     error.table = table
-    if failed := next((result for result in results_of(done) if result.error()), None):
+    if failed := next((result for result in results_of(finished) if result.error()), None):
         error.add_note((failed.folder / "error.txt").read_text("utf-8"))
     return error

@@ -1,4 +1,4 @@
-"""Exceptions that are shown to the user as one line, and warnings that are hidden."""
+"""Exceptions that are shown to the user as one line, and helpers for errors and warnings."""
 
 import re
 import warnings
@@ -6,33 +6,38 @@ from importlib.util import find_spec
 
 
 class UserError(Exception):
-    """Bad input. It stops the whole command, and its message names the file or key and the hint."""
+    """Bad input. It stops the whole command. Its message names the file or key, and says how to fix it."""
 
 
 class PointError(Exception):
-    """One point of a sweep cannot finish. The others go on."""
+    """One point of a sweep cannot finish. The other points continue."""
 
 
 class NotFinite(PointError):
-    """A network gave infinity or NaN."""
+    """A network returned infinity or NaN."""
 
 
 def one_line(error: object) -> str:
+    """Return an error's message on one line, or the name of its type if the message is empty."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
 def require(module: str, extra: str, user: str) -> None:
-    """Refuse to go on without an optional package."""
+    """Raise UserError if the optional package `module` is not installed.
+
+    The message says that the feature `user` needs it, and that the pip extra `extra` installs it.
+    """
     if find_spec(module) is None:
         raise UserError(f'{user} needs the package {module}: run `pip install ".[{extra}]"` in the noiseknob checkout')
 
 
 def ignore_needless_warnings() -> None:
-    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; our own limit is lower.
+    """Hide Pillow's warning about large images, and Matplotlib's about missing glyphs."""
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # noiseknob's own limit is lower.
     warnings.filterwarnings("ignore", "Glyph .* missing from")
 
 
-_WORDS = re.compile(
+_OUT_OF_MEMORY_MESSAGES = re.compile(
     "out of memory"  # CUDA and mps; also inside the compiler's errors.
     "|can't allocate memory|not enough memory"  # The CPU, on POSIX and on Windows.
     "|ALLOC_FAILED|ALLOCATION_FAILED"  # cuBLAS and cuDNN.
@@ -41,8 +46,9 @@ _WORDS = re.compile(
 
 
 def out_of_memory(error: BaseException) -> bool:
+    """Return whether an error means that a device or the host ran out of memory."""
     import torch
 
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_WORDS.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY_MESSAGES.search(str(error)))

@@ -1,4 +1,4 @@
-"""Finds a model's files, given a folder or a Hugging Face Hub id."""
+"""Finds and loads a model's files, given a folder or a Hugging Face Hub id."""
 
 import pickle
 from collections.abc import Iterable, Iterator
@@ -15,49 +15,67 @@ PICKLED = "is damaged, or is a pickle that holds more than weights and could run
 
 @dataclass(frozen=True)
 class HubFiles:
-    """The part of a repository that one job needs."""
+    """The files of a Hub repository that one model or evaluator needs.
 
-    key: str  # The config key that names the repository.
-    download: str  # The argument of `noiseknob download` that fetches it.
+    Attributes:
+        key: The config key that names the repository.
+        download: The argument of `noiseknob download` that fetches it.
+        default: The default Hub id.
+        patterns: Globs of the files to download.
+        required: Globs that each match a file in a complete copy.
+        for_files: Text to append to the error message when the user names a file instead of a folder.
+    """
+
+    key: str
+    download: str
     default: str
-    patterns: tuple[str, ...]  # What to fetch.
-    required: tuple[str, ...]  # Globs that a whole copy matches.
-    for_files: str = ""  # What to add when the user names a file.
+    patterns: tuple[str, ...]
+    required: tuple[str, ...]
+    for_files: str = ""
 
-    def lacking(self, folder: Path) -> str | None:
-        """A file that a download which was cut off has not brought."""
+    def missing_file(self, folder: Path) -> str | None:
+        """Return the first required glob or weight shard that is not in `folder`, as after an interrupted download."""
         index = folder / "model.safetensors.index.json"
         shards = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else []
         return next((pattern for pattern in (*self.required, *shards) if not any(folder.glob(pattern))), None)
 
     def fetch(self, name: str) -> Path:
+        """Download the files from the Hub repository `name`, and return their folder."""
         from huggingface_hub import snapshot_download
 
-        with reaching_hub(self.key, name, self._command(name)):
+        with reaching_hub(self.key, name, self._download_command(name)):
             return Path(snapshot_download(name, allow_patterns=list(self.patterns)))
 
     def locate(self, name: str, fetch: bool = False) -> Path:
-        """The folder that holds the files. The network is used only if `fetch` is set and they are not on disk."""
+        """Return the folder that holds the files of `name`, which is a folder or a Hub id.
+
+        It downloads them only if `fetch` is set and they are not on disk. It raises UserError if any is still missing.
+        """
         if Path(name).expanduser().is_file():
             raise UserError(f"{self.key}={name} is a file; name a folder or a Hub id{self.for_files}")
         folder = folder_of(name)
-        if fetch and not Path(name).expanduser().is_dir() and (folder is None or self.lacking(folder)):
+        if fetch and not Path(name).expanduser().is_dir() and (folder is None or self.missing_file(folder)):
             folder = self.fetch(name)
         if folder is None:
-            raise UserError(f"{self.key}={name} is not on disk: check the name, or run `{self._command(name)}`")
-        if lacking := self.lacking(folder):
             raise UserError(
-                f"{self.key}={name} lacks {lacking}: name a whole copy, or run `noiseknob download {self.download}`"
+                f"{self.key}={name} is not on disk: check the name, or run `{self._download_command(name)}`"
+            )
+        if missing := self.missing_file(folder):
+            raise UserError(
+                f"{self.key}={name} lacks {missing}: name a complete copy, or run `noiseknob download {self.download}`"
             )
         return folder
 
-    def _command(self, name: str) -> str:
+    def _download_command(self, name: str) -> str:
         return f"noiseknob download {self.download}" + ("" if name == self.default else f" --id {name}")
 
 
 @contextmanager
 def reaching_hub(key: str, name: str, command: str) -> Iterator[None]:
-    """Turns what goes wrong with a download into one line. `command` is the one that downloads ahead of time."""
+    """Convert any error from a Hub download into a one-line UserError.
+
+    `key` and `name` are the config key and its value. `command` is the command that downloads the files in advance.
+    """
     from huggingface_hub.errors import GatedRepoError
 
     try:
@@ -70,18 +88,19 @@ def reaching_hub(key: str, name: str, command: str) -> Iterator[None]:
                 f"{key}={name} is gated: accept its licence on its page on the Hub, and run `hf auth login`"
             ) from error
         raise UserError(
-            f"{key}={name} is no folder, and could not be fetched from the Hub ({one_line(error)[:160]}): "
+            f"{key}={name} is not a folder, and could not be fetched from the Hub ({one_line(error)[:160]}): "
             f"check the name, or run `{command.strip()}` where there is a network"
         ) from error
 
 
 def folder_of(name: str) -> Path | None:
+    """Return `name` as a path if it is a folder, or else the cached snapshot of that Hub id, or None."""
     path = Path(name).expanduser()
     return path if path.is_dir() else cached_snapshot(name)
 
 
 def cached_snapshot(name: str) -> Path | None:
-    """What has been downloaded of a repository, which may be any part of it."""
+    """Return the folder of a Hub repository in the local cache, or None. It may hold only some of the files."""
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
@@ -92,12 +111,12 @@ def cached_snapshot(name: str) -> Path | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The weights that loading a component reads."""
+    """Return the weight files that `load_component` reads from a folder."""
     return preferred_weights(folder.glob("*"))
 
 
 def preferred_weights(files: Iterable[Path]) -> list[Path]:
-    """safetensors before .bin, full precision before half."""
+    """Return the weight files of the best format among these: safetensors before .bin, full precision before half."""
     files = sorted(files)
     for suffix in (".safetensors", ".bin"):
         for variant in ("", "fp16", "bf16"):
@@ -107,22 +126,26 @@ def preferred_weights(files: Iterable[Path]) -> list[Path]:
 
 
 def _variant(file: Path) -> str:
+    """Return the variant in a weight file's name, such as `fp16` for `model.fp16-00001-of-00002.bin`, or ""."""
     return file.stem.partition(".")[2].partition("-")[0]
 
 
 def component_digest(folder: Path) -> str:
-    """The content of a network's or tokenizer's folder, whatever else was downloaded beside it."""
+    """Return a hash of the settings and weights in a network's or tokenizer's folder. Other files do not count."""
     settings = [file for pattern in ("*.json", "*.txt", "*.jinja") for file in folder.glob(pattern)]
     return digest({file.name: digest_path(file) for file in [*settings, *weight_files(folder)]})
 
 
 def load_component(kind: Any, folder: Path, **options: Any) -> Any:
-    """`from_pretrained`, which refuses a damaged or foreign file where the libraries would make up weights."""
+    """Load a network with `kind.from_pretrained`, in evaluation mode and without gradients.
+
+    It raises UserError for a damaged file, and for missing tensors, which the libraries would fill with random weights.
+    """
     variant = next((_variant(file) for file in weight_files(folder)), "") or None
     try:
         network, report = kind.from_pretrained(folder, variant=variant, output_loading_info=True, **options)
     except Exception as error:  # Each file format has errors of its own.
-        if _refused_pickle(error):
+        if _is_unpickling_error(error):
             raise UserError(f"{weight_files(folder)[0]} {PICKLED}") from error
         raise UserError(f"{folder} cannot be loaded ({one_line(error)[:200]}); download it again") from error
     if report["missing_keys"]:
@@ -130,6 +153,6 @@ def load_component(kind: Any, folder: Path, **options: Any) -> Any:
     return network.eval().requires_grad_(False)
 
 
-def _refused_pickle(error: BaseException | None) -> bool:
-    """The libraries wrap torch's error in their own."""
-    return error is not None and (isinstance(error, pickle.UnpicklingError) or _refused_pickle(error.__context__))
+def _is_unpickling_error(error: BaseException | None) -> bool:
+    """Return whether an error is or wraps an UnpicklingError. The libraries wrap torch's error in their own."""
+    return error is not None and (isinstance(error, pickle.UnpicklingError) or _is_unpickling_error(error.__context__))

@@ -1,4 +1,4 @@
 _target_: noiseknob.tasks.generation.distribution.Distribution
-reference: null  # A folder of real pictures. Without one, the only metric is vendi.
+reference: null  # A folder of real images. Without one, the only metric is vendi.
 features: facebook/dinov2-large
 k: 5

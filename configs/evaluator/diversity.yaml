@@ -1,6 +1,6 @@
 _target_: noiseknob.tasks.common.Diversity
 samples: 4
-features: facebook/dinov2-large  # For pictures alone.
+features: facebook/dinov2-large  # Used only for generated images.
 mask_th: null  # null takes the model's value.
 count_th: null
 overlap_th: null

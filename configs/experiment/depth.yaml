@@ -5,10 +5,10 @@ defaults:
   - override /evaluator: depth
 
 model:
-  image_size: 0  # The photos' own size, as in Marigold's benchmark.
+  image_size: 0  # The input images' own size, as in Marigold's benchmark.
 
 sampler:
-  steps: 4  # Its benchmark takes 1, at which lam can do nothing.
+  steps: 4  # Marigold's benchmark uses 1 step, at which lam has no effect.
 
 experiment:
   title: "lam on depth, with and without an ensemble"

@@ -1,4 +1,4 @@
-name: model  # The one that the model was trained on.
+name: model  # The schedule that the model was trained on.
 lam: 1.0
 apply: table
 t_min: 0

@@ -1,4 +1,4 @@
-"""`noiseknob dashboard`."""
+"""`noiseknob dashboard`: creates the W&B workspace, or prints it as JSON."""
 
 import os
 from argparse import Namespace
@@ -19,11 +19,8 @@ def main(arguments: Namespace) -> int:
         print(view.spec.model_dump_json(by_alias=True, exclude_none=True, indent=1))
         return 0
     try:
-        print(
-            workspace(entity or wandb.Api().default_entity or "", project, arguments.evaluator, arguments.key)
-            .save()
-            .url
-        )
+        entity = entity or wandb.Api().default_entity or ""
+        print(workspace(entity, project, arguments.evaluator, arguments.key).save().url)
     except Exception as error:  # Login, network and API errors share no base class.
         raise UserError(
             f"W&B refused the dashboard ({one_line(error)[:200]}); run `wandb login`, and check --entity"

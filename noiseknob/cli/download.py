@@ -1,4 +1,4 @@
-"""`noiseknob download`."""
+"""`noiseknob download`: prints the licence of a data set or of weights, and downloads them."""
 
 from argparse import Namespace
 
@@ -15,7 +15,7 @@ from noiseknob.tasks.generation.features import FEATURES
 from noiseknob.tasks.generation.judges.base import WEIGHTS
 
 _LICENCES = {
-    "coco": "annotations CC BY 4.0 (COCO Consortium); each photo under its Flickr owner's licence",
+    "coco": "annotations CC BY 4.0 (COCO Consortium); each image under its Flickr owner's licence",
     "ade20k": "ADE20K's terms of use (https://ade20k.csail.mit.edu/terms)",
     "nyu": "none stated (NYU Depth v2 by Silberman et al., as Marigold's authors extracted it)",
     "cifar10": "none stated (Krizhevsky, University of Toronto)",
@@ -40,8 +40,9 @@ _HUB: dict[str, HubFiles | PipelineFiles] = {
 def main(arguments: Namespace) -> int:
     what, data = arguments.what, home() / "data"
     if arguments.id and what not in _HUB:
-        raise UserError(f"--id applies to {', '.join(_HUB)} alone; leave it out")
-    print(f"Licence: {f'see the model card of {arguments.id}' if arguments.id else _LICENCES[what]}", flush=True)
+        raise UserError(f"--id applies only to {', '.join(_HUB)}; leave it out")
+    licence = f"see the model card of {arguments.id}" if arguments.id else _LICENCES[what]
+    print(f"Licence: {licence}", flush=True)
     files = {
         "coco": [(source, data / "coco") for source in downloads.COCO],
         "ade20k": [

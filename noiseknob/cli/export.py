@@ -1,4 +1,4 @@
-"""`noiseknob export`: hands predictions, and the ground truth that they were scored against, to their task."""
+"""`noiseknob export`: has each point's task export its predictions, and the ground truth they were scored against."""
 
 import sys
 from argparse import Namespace
@@ -19,8 +19,10 @@ from noiseknob.tasks.base import ExportedItems, Task
 from noiseknob.tasks.registry import task_of
 
 # A folder may come from anyone, so no code that it names is run unless the user asks. These data sets are safe.
-_LABELLED = [f"noiseknob.datasets.{name}" for name in ("scenes.Scenes", "coco.coco", "ade20k.ade20k", "folder.folder")]
-_Row = tuple[Any, Mapping[int, float]]
+_SAFE_DATASETS = [
+    f"noiseknob.datasets.{name}" for name in ("scenes.Scenes", "coco.coco", "ade20k.ade20k", "folder.folder")
+]
+_Row = tuple[Any, Mapping[int, float]]  # An item's value, and the confidence of each of its labels.
 
 
 class ChangedTruth(Exception):
@@ -44,10 +46,10 @@ def export_predictions(task: Task, result: Result, folder: Path) -> Path:
     """Export a point's predictions into a folder, and return the path to show."""
     folder.mkdir(parents=True, exist_ok=True)
     read = partial(_read_predictions, result, result.confidences(range(result.point.items)))
-    return task.export(folder, _items(result, read)) or folder
+    return task.export(folder, _exported_items(result, read)) or folder
 
 
-def scored_truth(result: Result) -> str | None:
+def scored_truth_hash(result: Result) -> str | None:
     """Return the hash of the labels that the point was scored against, if it recorded one."""
     return (result.made_from or {}).get("truth")
 
@@ -59,9 +61,12 @@ class TruthExport:
         self.folder, self._components = folder, Components()
 
     def write(self, task: Task, result: Result) -> Path | None:
-        """Export a point's ground truth, and return its file. Return None if it has none that can be exported."""
+        """Export a point's ground truth, and return its file. Return None if it has none that can be exported.
+
+        It raises ChangedTruth if the items or their labels have changed since the point was scored.
+        """
         spec, ids = split_keys(result.point.config["dataset"], SELECTION_KEYS)[0], result.scores.ids
-        is_safe = spec[TARGET] in _LABELLED and not any(isinstance(value, dict) for value in spec.values())
+        is_safe = spec[TARGET] in _SAFE_DATASETS and not any(isinstance(value, dict) for value in spec.values())
         if not (is_safe and task.implements("export_truth")):
             return None
         dataset = self._components.dataset(spec)
@@ -77,16 +82,16 @@ class TruthExport:
 
         selection = digest([spec, ids])
         labels = self._components.once(hash_labels, "labels", selection)
-        if scored_truth(result) not in (None, labels):
+        if scored_truth_hash(result) not in (None, labels):
             place = spec.get("labels") or spec.get("annotations") or spec.get("root", "the data set")
             raise ChangedTruth(f"the labels in {place} have changed since they were scored")
         path = self.folder / f"truth-{digest([selection, labels])[:8]}.json"
-        truth = _items(result, partial(_read_truths, dataset.truth, ids))
+        truth = _exported_items(result, partial(_read_truths, dataset.truth, ids))
         self._components.once(lambda: task.export_truth(path, truth), "export", str(path))
         return path
 
 
-def _items(result: Result, read: Callable[[range], Iterator[_Row]]) -> ExportedItems:
+def _exported_items(result: Result, read: Callable[[range], Iterator[_Row]]) -> ExportedItems:
     return ExportedItems(result.scores.ids, result.scores.described["image_id"], read)
 
 
@@ -108,13 +113,13 @@ def main(arguments: Namespace) -> int:
     truths = TruthExport(sweep.folder / "export")
     with user_modules(import_paths(arguments.config_dir) if arguments.config_dir else []):
         for result in results:
-            if problem := _export(exporting_task(result.point, arguments.config_dir), result, truths):
+            if problem := _export_point(exporting_task(result.point, arguments.config_dir), result, truths):
                 print(f"error: {sweep.label(result.point)} {problem}", file=sys.stderr)
                 status = 1
     return status
 
 
-def _export(task: Task, result: Result, truths: TruthExport) -> str | None:
+def _export_point(task: Task, result: Result, truths: TruthExport) -> str | None:
     """Export one point, and return what went wrong, if anything did."""
     if not result.finished:
         return "is not finished; run the sweep's command again"
@@ -129,6 +134,6 @@ def _export(task: Task, result: Result, truths: TruthExport) -> str | None:
         return None
     if truth:
         print(f"  class-agnostic ground truth: {truth}")
-    if truth and scored_truth(result) is None:
+    if truth and scored_truth_hash(result) is None:
         print("  These are today's labels. The point recorded none, so whether they have changed cannot be checked.")
     return None

@@ -1,7 +1,6 @@
-"""`noiseknob ls`."""
+"""`noiseknob ls`: lists past sweeps."""
 
 import csv
-import itertools
 import os
 import shlex
 import sys
@@ -22,9 +21,11 @@ def main(arguments: Namespace) -> int:
     for folder in arguments.folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder; check the path")
-    under = itertools.chain.from_iterable(map(past.sweeps_under, arguments.folders or [Path("outputs")]))
+    found = [sweep for root in arguments.folders or [Path("outputs")] for sweep in past.sweeps_under(root)]
+    if not arguments.folders:
+        found += past.remembered()
     rows = []
-    for folder in past.distinct([*under, *([] if arguments.folders else past.remembered())]):
+    for folder in past.distinct(found):
         try:
             rows.append(_row(Sweep.open(folder)))
         except (UserError, OSError, ValueError, csv.Error) as error:
@@ -39,17 +40,18 @@ def main(arguments: Namespace) -> int:
 
 
 def _row(sweep: Sweep) -> list[str]:
+    """Return a sweep's cells: when it started, its state, its best result, its folder and its command."""
     state = past.state_of(sweep)
     finished = sum(result.finished and not result.error() for result in results_of(sweep))
     progress = "" if state == "finished" else f" {finished}/{len(sweep.points)}"
     here = Path.cwd().resolve()
     folder = sweep.folder.relative_to(here) if sweep.folder.is_relative_to(here) else sweep.folder
     when = f"{past.started(sweep):%Y-%m-%d %H:%M:%S}"
-    return [when, state + progress, past.best_result(sweep), os.fspath(folder), _what(sweep)]
+    return [when, state + progress, past.best_result(sweep), os.fspath(folder), _command_text(sweep)]
 
 
-def _what(sweep: Sweep) -> str:
-    """The command. Where that was not recorded, the overrides that the points show."""
+def _command_text(sweep: Sweep) -> str:
+    """Return the sweep's command without its output folder. If none was recorded, return its points' overrides."""
     if sweep.command:
         return shlex.join(word for word in sweep.command[1:] if not word.startswith(_OUT_KEYS))
     keys = dict.fromkeys(["model", "dataset", "evaluator", *sweep.swept])
@@ -58,5 +60,5 @@ def _what(sweep: Sweep) -> str:
 
 
 def _printable(text: str) -> str:
-    """A folder may come from anyone, and its text must not drive the terminal."""
+    """Replace unprintable characters with spaces. A folder may come from anyone, and must not control the terminal."""
     return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -13,7 +13,7 @@ from noiseknob.errors import UserError, ignore_needless_warnings, one_line
 
 
 def _config_dir(argv: Sequence[str]) -> Path | None:
-    """It is read ahead of the rest, for the sake of `--help`."""
+    """Return the value of `--config-dir`. It is parsed before the rest, so that `--help` can list its choices."""
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("-cd", "--config-dir", type=Path, nargs="?")
     early.add_argument("-c", nargs="?")
@@ -22,20 +22,21 @@ def _config_dir(argv: Sequence[str]) -> Path | None:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, commands = parsers(_config_dir(argv))
-    if "_ARGCOMPLETE" in os.environ:  # The shell is asking, and this does not return.
+    if "_ARGCOMPLETE" in os.environ:  # The shell is asking for completions. `autocomplete` exits the process.
         import argcomplete
 
         argcomplete.autocomplete(parser, always_complete_options=False)
     if not argv or argv[0] not in commands:
-        parser.parse_args(argv)
+        parser.parse_args(argv)  # Prints the help, the version or an error, and exits.
     arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
     arguments.command, arguments.command_line = argv[0], ["noiseknob", *argv]
     return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 2 for bad input, 130 after an interrupt, or else the command's own."""
     arguments = _parse(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a letter must not cost the table.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Print the table even if the terminal cannot encode a character.
         sys.stdout.reconfigure(errors="backslashreplace")
     ignore_needless_warnings()
     try:
@@ -44,5 +45,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {one_line(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
+        print("Interrupted. Finished work is kept, and the same command continues from there.", file=sys.stderr)
         return 130

@@ -1,4 +1,4 @@
-"""`noiseknob run`."""
+"""`noiseknob run`: samples and scores one point or a sweep."""
 
 import shlex
 import sys
@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from noiseknob.api import run_sweep
 from noiseknob.cli.parser import INFO_TOPICS
-from noiseknob.cli.report import say, status_of
+from noiseknob.cli.report import report_failures, say
 from noiseknob.config.compose import compose, first_config, print_info
 from noiseknob.config.secrets import without_secrets
 from noiseknob.errors import UserError
@@ -19,7 +19,7 @@ from noiseknob.run import session
 from noiseknob.run.planning import SweepConfig
 from noiseknob.sweeps.sweep import Sweep
 
-_REAL_TABLE = """
+_TABLE_1_HINT = """
 This was the embedded model. For the paper's Table 1, on a GPU:
   noiseknob download ldmseg
   noiseknob download coco
@@ -27,19 +27,22 @@ This was the embedded model. For the paper's Table 1, on a GPU:
   noiseknob run -m schedule.lam=0.8,0.9,1.0,1.1,1.2,1.3,1.4,1.5 model=ldmseg dataset=coco"""
 
 
-def requested(arguments: Namespace, multirun: bool) -> SweepConfig:
+def compose_request(arguments: Namespace, multirun: bool) -> SweepConfig:
+    """Return the config of the sweep that the arguments ask for, with the command line recorded in it."""
     request = compose(arguments.overrides, multirun, arguments.config_dir)
     return replace(request, command=without_secrets(arguments.command_line))
 
 
-def conclude(sweep: Sweep) -> int:
-    return _status(sweep, gather([sweep], sweep.folder, sweep.logger, say))
+def gather_and_report(sweep: Sweep) -> int:
+    """Write and print a finished sweep's tables and reports, and return the exit status."""
+    return _report_status(sweep, gather([sweep], sweep.folder, sweep.logger, say))
 
 
-def _status(sweep: Sweep, gathered: Gathered) -> int:
+def _report_status(sweep: Sweep, gathered: Gathered) -> int:
+    """Print how to publish offline W&B runs and what failed, and return the exit status."""
     if gathered.logged and sweep.logger["mode"] == "offline":
         print(f"W&B runs were kept offline. To publish them: noiseknob report {shlex.quote(str(sweep.folder))} --wandb")
-    return status_of(gathered)
+    return report_failures(gathered)
 
 
 def _print_info(arguments: Namespace) -> None:
@@ -61,14 +64,14 @@ def main(arguments: Namespace) -> int:
             config = first_config(overrides, arguments.multirun, arguments.config_dir, part, arguments.resolve)
             print(OmegaConf.to_yaml(config), end="")
             return 0
-        request = requested(arguments, arguments.multirun)
+        request = compose_request(arguments, arguments.multirun)
         try:
             sweep, gathered = run_sweep(request, runner, say)
         except KeyboardInterrupt:
             if request.launcher and request.launcher.cluster == "slurm":
-                print("Submitted jobs go on; scancel ends them.", file=sys.stderr)
+                print("Submitted jobs keep running; scancel ends them.", file=sys.stderr)
             raise
-    status = _status(sweep, gathered)
+    status = _report_status(sweep, gathered)
     if status == 0 and all(point.choices["model"] == "mini" for point in sweep.points):
-        print(_REAL_TABLE)
+        print(_TABLE_1_HINT)
     return status

@@ -1,4 +1,4 @@
-"""`noiseknob store`."""
+"""`noiseknob store`: shows the store's size by model and stage, or prunes it."""
 
 import sys
 import time
@@ -21,9 +21,9 @@ def main(arguments: Namespace) -> int:
     if arguments.cache and not store.is_dir():
         raise UserError(f"--cache {store} is not a folder; give the paths.cache of your sweeps")
     if arguments.yes and not arguments.prune:
-        raise UserError("--yes answers the question of --prune; add that, or leave it out")
+        raise UserError("--yes applies only to --prune; add --prune, or remove --yes")
     everything = list(caches(store))
-    chosen = _chosen(everything, arguments)
+    chosen = _filter_caches(everything, arguments)
     if not chosen:
         print(f"Nothing in {store} matches." if everything else f"The store in {store} is empty.")
         return 0
@@ -31,35 +31,38 @@ def main(arguments: Namespace) -> int:
         print(f"The store in {store}:\n\n{_table(chosen)}")
         return 0
 
-    print(f"This would go from {store}, which holds {_size(everything)}:\n\n{_table(chosen)}\n")
-    print("Sweep folders stay whole. A later sweep makes again what it needs.", flush=True)
-    if not (arguments.yes or _agreed(f"Delete {_size(chosen)}? [y/N] ")):
+    print(f"This would be deleted from {store}, which holds {_total_size(everything)}:\n\n{_table(chosen)}\n")
+    print("Sweep folders are not affected. A later sweep recomputes what it needs.", flush=True)
+    if not (arguments.yes or _confirm(f"Delete {_total_size(chosen)}? [y/N] ")):
         print("Nothing was deleted.")
         return 0
     for cache in chosen:
         cache.delete()
-    print(f"Deleted {_size(chosen)}.")
+    print(f"Deleted {_total_size(chosen)}.")
     return 0
 
 
-def _chosen(found: Sequence[CacheUsage], arguments: Namespace) -> list[CacheUsage]:
-    """Those that pass every filter."""
-    for option, held in (("model", {s.model for s in found}), ("stage", {s.stage for s in found})):
-        if held and (absent := set(getattr(arguments, option)) - held):
-            raise UserError(f"the store holds nothing of --{option} {min(absent)}; it has {', '.join(sorted(held))}")
+def _filter_caches(found: Sequence[CacheUsage], arguments: Namespace) -> list[CacheUsage]:
+    """Return the caches that match `--model`, `--stage` and `--older-than`. Raise UserError for an invalid filter."""
+    for option in ("model", "stage"):
+        available = {getattr(cache, option) for cache in found}
+        if available and (absent := set(getattr(arguments, option)) - available):
+            names = ", ".join(sorted(available))
+            raise UserError(f"the store holds nothing for --{option} {min(absent)}; it has {names}")
     days = arguments.older_than
     if days is not None and not days >= 0:
         raise UserError(f"--older-than takes a number of days, 0 or more, not {days}")
     return [
         cache
         for cache in found
-        if cache.model in (arguments.model or [cache.model])
-        and cache.stage in (arguments.stage or [cache.stage])
+        if (not arguments.model or cache.model in arguments.model)
+        and (not arguments.stage or cache.stage in arguments.stage)
         and (days is None or time.time() - cache.used > days * _DAY)
     ]
 
 
-def _agreed(question: str) -> bool:
+def _confirm(question: str) -> bool:
+    """Ask a yes/no question, and return whether the answer is yes. Raise UserError if there is no terminal."""
     if not (sys.stdin and sys.stdin.isatty()):
         raise UserError("nothing was deleted, since there is no terminal to ask on; add --yes")
     try:
@@ -68,19 +71,21 @@ def _agreed(question: str) -> bool:
         return False
 
 
-def _size(some: Sequence[CacheUsage]) -> str:
-    return str(tqdm.format_sizeof(sum(cache.size for cache in some), "B"))
+def _total_size(group: Sequence[CacheUsage]) -> str:
+    """Return the total size of these caches as text, such as `1.20MB`."""
+    return str(tqdm.format_sizeof(sum(cache.size for cache in group), "B"))
 
 
 def _table(chosen: Sequence[CacheUsage]) -> str:
+    """Return a table of the caches' size, file count and last use, by model and stage."""
     groups = defaultdict(list)
     for cache in chosen:
         groups[cache.model, cache.stage].append(cache)
 
-    def cells(some: Sequence[CacheUsage]) -> list[str]:
-        used = time.strftime("%Y-%m-%d", time.localtime(max(cache.used for cache in some)))
-        return [_size(some), f"{sum(len(cache.files) for cache in some):,}", used]
+    def cells(group: Sequence[CacheUsage]) -> list[str]:
+        used = time.strftime("%Y-%m-%d", time.localtime(max(cache.used for cache in group)))
+        return [_total_size(group), f"{sum(len(cache.files) for cache in group):,}", used]
 
     rows = [[*names, *cells(groups[names])] for names in sorted(groups)] + [["total", "", *cells(chosen)]]
-    headings, sides = ["model", "stage", "size", "files", "last used"], ["left", "left", "right", "right", "left"]
-    return tabulate(rows, headings, disable_numparse=True, colalign=sides)
+    headings, alignments = ["model", "stage", "size", "files", "last used"], ["left", "left", "right", "right", "left"]
+    return tabulate(rows, headings, disable_numparse=True, colalign=alignments)

@@ -23,42 +23,49 @@ from noiseknob.errors import UserError
 from noiseknob.plugins.build import TARGET, annotations_of, as_text, is_unspecific, target_of, wants_text
 from noiseknob.sweeps.sweep import MAX_POINTS
 
-spellings: dict[str, int | float | bool] = {}  # Those of the command that is being composed.
+spellings: dict[str, int | float | bool] = {}  # From text to value, for the command that is being composed.
 
 
-def kept(text: str, value: Any) -> Any:
-    """`value` as it was read from `text`, or `text` if that would be lost."""
+def keep_spelling(text: str, value: Any) -> Any:
+    """Return `value`, which was parsed from `text`, or `text` itself if the value would be written differently.
+
+    In that case the value is recorded in `spellings`, for `restore_numbers`.
+    """
     if type(value) not in (int, float, bool) or as_text(value) == text:
         return value
     spellings[text] = value
     return text
 
 
-def settled(key: str, value: Any, target: Callable[..., Any] | None = None) -> Any:
-    """A section of the config with its numbers back. They are arguments of `target`, or of its own `_target_`."""
+def restore_numbers(key: str, value: Any, target: Callable[..., Any] | None = None) -> Any:
+    """Return the config section `key` with the text from `keep_spelling` converted back to numbers and booleans.
+
+    Its entries are arguments of `target`, or of its own `_target_`. An argument that takes text stays text.
+    """
     if not _holds_spelling(value):
         return value
     if isinstance(value, list):
-        return [settled(key, item) for item in value]
+        return [restore_numbers(key, item) for item in value]
     if isinstance(value, str):
         return spellings[value]
     if target is None and TARGET not in value:
-        return {spellings.get(name, name): settled(f"{key}.{name}", item) for name, item in value.items()}
+        return {spellings.get(name, name): restore_numbers(f"{key}.{name}", item) for name, item in value.items()}
     annotations = annotations_of(target or target_of(key, value))
     return {
-        name: item if _is_text(item, annotations.get(name, Any)) else settled(f"{key}.{name}", item)
+        name: item if _stays_text(item, annotations.get(name, Any)) else restore_numbers(f"{key}.{name}", item)
         for name, item in value.items()
     }
 
 
 def _holds_spelling(value: Any) -> bool:
+    """Return whether a value, or any key or item within it, is text that `keep_spelling` kept."""
     if isinstance(value, dict):
         value = [*value, *value.values()]
     return any(map(_holds_spelling, value)) if isinstance(value, list) else value in spellings
 
 
-def _is_text(value: Any, annotation: Any) -> bool:
-    """Without an annotation, the name of a file that exists is taken for one."""
+def _stays_text(value: Any, annotation: Any) -> bool:
+    """Return whether an argument stays text: it is annotated as text, or has no specific type and names a file."""
     exists = isinstance(value, str) and os.path.exists(value)  # noqa: PTH110 (Path raises on long text)
     return wants_text(annotation) or (is_unspecific(annotation) and exists)
 
@@ -68,11 +75,15 @@ _KEYWORDS = ("true", "false", "null", "inf", "nan")
 
 
 def quoted(text: str) -> str:
+    """Return the text in single quotes, escaped for Hydra's grammar."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _range(start: Number, stop: Union[int, float, None] = None, step: Number = 1) -> ChoiceSweep:  # noqa: UP007
-    """Hydra's adds up binary fractions, and sorts a range by moving its ends. A list of decimals has neither fault."""
+def _exact_range(start: Number, stop: Union[int, float, None] = None, step: Number = 1) -> ChoiceSweep:  # noqa: UP007
+    """Return the values of `range(...)` in an override, computed in decimal arithmetic.
+
+    Hydra's own `range` accumulates binary rounding errors, and is sorted by moving its ends. A list has neither fault.
+    """
     given = (0, start, step) if stop is None else (start, stop, step)
     if not step or not all(map(math.isfinite, given)):
         raise UserError("a range needs finite numbers, and a step other than 0")
@@ -85,7 +96,7 @@ def _range(start: Number, stop: Union[int, float, None] = None, step: Number = 1
 
 
 class _Spelled:
-    """A number to `sort` and `range`, and its spelling to `str`."""
+    """A number that remembers its spelling: `sort` and `range` see the number, and `str` gives the text."""
 
     text: str
 
@@ -101,10 +112,12 @@ class _SpelledFloat(_Spelled, float):
     pass
 
 
-class _Visitor(HydraOverrideVisitor):
+class _SpellingVisitor(HydraOverrideVisitor):
+    """Hydra's visitor for overrides, changed so that numbers and booleans keep their spelling."""
+
     def visitPrimitive(self, ctx: Any) -> Any:
         value, text = super().visitPrimitive(ctx), ctx.getText().strip()
-        if kept(text, value) is value:
+        if keep_spelling(text, value) is value:
             return value
         if isinstance(value, bool):
             return QuotedString(text, Quote.single)
@@ -114,28 +127,29 @@ class _Visitor(HydraOverrideVisitor):
 
 
 def parse(text: str) -> Override:
+    """Parse one override, with exact ranges and with numbers that keep their spelling."""
     functions = create_functions()
     del functions.definitions["range"]
-    functions.register("range", _range)
+    functions.register("range", _exact_range)
     lexer = OverrideLexer(InputStream(text))
     parser = OverrideParser(CommonTokenStream(lexer))
     for stage in (lexer, parser):
         stage.removeErrorListeners()
         stage.addErrorListener(HydraErrorListener())
-    return _Visitor(functions).visit(parser.override())
+    return _SpellingVisitor(functions).visit(parser.override())
 
 
-def _is_a_word(text: str) -> bool:
-    """Whether Hydra reads it as text without quotes."""
+def _needs_no_quotes(text: str) -> bool:
+    """Return whether Hydra reads this as a string even without quotes."""
     return bool(re.fullmatch(r"[A-Za-z/][A-Za-z0-9_/.-]*", text)) and text.lower() not in _KEYWORDS
 
 
 def written(value: Any) -> str:
-    """A parsed value, or plain data, as the right side of an override."""
+    """Return a parsed value, or plain data, as the text for the right side of an override."""
     if isinstance(value, QuotedString | _Spelled):
         return quoted(value.text)
     if isinstance(value, str):
-        return value if _is_a_word(value) else quoted(value)
+        return value if _needs_no_quotes(value) else quoted(value)
     if isinstance(value, list):
         return f"[{','.join(map(written, value))}]"
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Hydra's own settings. noiseknob runs the points itself, so each setting is either honoured here or refused."""
+"""Hydra's own settings. noiseknob runs the points itself, so each setting is either supported here or refused."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from noiseknob.config.grammar import settled
+from noiseknob.config.grammar import restore_numbers
 from noiseknob.config.loader import PRIMARY, loader_for
 from noiseknob.errors import UserError
 from noiseknob.plugins.build import TARGET, unknown_key
@@ -18,84 +18,88 @@ if TYPE_CHECKING:
     from noiseknob.run.launcher import Launcher
 
 _OUT = "paths.out"
-DIRS = ("hydra.run.dir", "hydra.sweep.dir")
-_HONOURED = (
-    *DIRS,
+OUTPUT_DIR_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
+_SUPPORTED = (
+    *OUTPUT_DIR_KEYS,
     *("hydra.launcher", "hydra.sweeper.params", "hydra.mode", "hydra.searchpath"),
     *("hydra.job.name", "hydra.job.config.override_dirname"),
 )
-_FILLED_IN = ("hydra.overrides", "hydra.runtime", "hydra.job.override_dirname", "hydra.job.config_name")  # By Hydra.
-_AS_IT_IS = {"hydra.job.chdir": False, "hydra.output_subdir": None}  # These ask for what noiseknob does anyway.
+_SET_BY_HYDRA = ("hydra.overrides", "hydra.runtime", "hydra.job.override_dirname", "hydra.job.config_name")
+_HARMLESS_VALUES = {"hydra.job.chdir": False, "hydra.output_subdir": None}  # What noiseknob does anyway.
 _LOGGING = ("hydra/job_logging", "hydra/hydra_logging")
-_ENVIRONMENT = "set the variable in your shell, or for jobs in hydra.launcher.setup"
+_ENVIRONMENT_HINT = "set the variable in your shell, or for jobs in hydra.launcher.setup"
 _HINTS = {
     "hydra.sweeper": "search with `noiseknob tune`, or call noiseknob.sweep() from Optuna (docs/python.md)",
     "hydra.callbacks": "call noiseknob.sweep() from Python, and run your code around it",
-    "hydra.job.env_set": _ENVIRONMENT,
-    "hydra.job.env_copy": _ENVIRONMENT,
+    "hydra.job.env_set": _ENVIRONMENT_HINT,
+    "hydra.job.env_copy": _ENVIRONMENT_HINT,
     "hydra.sweep.subdir": "remove it: a point's folder is named after its config, as results.csv's column `point` is",
 }
 
 
 def _is_under(key: str, sections: Collection[str]) -> bool:
+    """Return whether a dotted key is one of these sections, or lies within one."""
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
-def refusal(setting: str) -> UserError:
+def _unsupported_error(setting: str) -> UserError:
+    """Return the error for an unsupported key or `KEY=VALUE`, with a hint on what to use instead."""
     key = setting.partition("=")[0].replace("/", ".")
     hint = next((hint for section, hint in _HINTS.items() if _is_under(key, [section])), "remove it")
     return UserError(f"{setting} is not supported; {hint}")
 
 
-def flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each leaf of nested dicts. Every key starts with `key`."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from flat(f"{key}.{name}", item)
+            yield from flatten(f"{key}.{name}", item)
     else:
         yield key, value
 
 
-def as_set(config: DictConfig) -> dict[str, Any]:
-    """Every setting by its dotted name, with interpolations as they were written."""
-    settings = flat("hydra", OmegaConf.to_container(config.hydra))
-    return {key: value for key, value in settings if not _is_under(key, _FILLED_IN)}
+def unresolved_settings(config: DictConfig) -> dict[str, Any]:
+    """Return Hydra's settings by dotted key, with unresolved interpolations, except those that Hydra sets itself."""
+    settings = flatten("hydra", OmegaConf.to_container(config.hydra))
+    return {key: value for key, value in settings if not _is_under(key, _SET_BY_HYDRA)}
 
 
 @cache
 def _defaults() -> dict[str, Any]:
+    """Return the default of each of Hydra's settings and of `paths.out`, unresolved."""
     config = loader_for(None).load_configuration(PRIMARY, [], RunMode.RUN)
-    return as_set(config) | {_OUT: _raw_out(config)}
+    return unresolved_settings(config) | {_OUT: _unresolved_out(config)}
 
 
-def _raw_out(config: DictConfig) -> Any:
-    return dict(flat("paths", OmegaConf.to_container(config.paths))).get(_OUT)
+def _unresolved_out(config: DictConfig) -> Any:
+    return dict(flatten("paths", OmegaConf.to_container(config.paths))).get(_OUT)
 
 
-def check_typed(overrides: Mapping[str, str]) -> None:
-    """What composing would hide, or would refuse for another reason."""
+def check_overrides(overrides: Mapping[str, str]) -> None:
+    """Raise UserError for an unsupported override that composing would hide, or would refuse for another reason."""
     for key, text in overrides.items():
         setting = text.lstrip("+").replace("'", "")
         if key == "hydra/sweeper" and setting != "hydra/sweeper=basic":
-            raise refusal(setting)
-        if _is_under(key, (*_FILLED_IN, *_HINTS.keys() - {"hydra.sweeper"})):
-            raise refusal(key)
+            raise _unsupported_error(setting)
+        if _is_under(key, (*_SET_BY_HYDRA, *_HINTS.keys() - {"hydra.sweeper"})):
+            raise _unsupported_error(key)
 
 
 def check(config: DictConfig) -> None:
-    """Wherever they were set: on the command line, or in a YAML file."""
-    chosen, settings, defaults = config.hydra.runtime.choices, as_set(config), _defaults()
+    """Raise UserError if an unsupported Hydra setting is not at its default, on the command line or in a YAML file."""
+    chosen, settings, defaults = config.hydra.runtime.choices, unresolved_settings(config), _defaults()
     if chosen["hydra/sweeper"] != "basic":
-        raise refusal(f"hydra/sweeper={chosen['hydra/sweeper']}")
+        raise _unsupported_error(f"hydra/sweeper={chosen['hydra/sweeper']}")
     silenced = [group.replace("/", ".") for group in _LOGGING if chosen[group] in ("none", "disabled")]
     for key in sorted((settings.keys() | defaults.keys()) - {_OUT}):
-        value = settings.get(key, ...)
-        usual = value in (defaults.get(key, ...), _AS_IT_IS.get(key, defaults.get(key, ...)))
-        if not (usual or _is_under(key, [*_HONOURED, *silenced])):
-            raise refusal(key)
+        value, default = settings.get(key, ...), defaults.get(key, ...)  # `...` marks an absent key.
+        changes_nothing = value in (default, _HARMLESS_VALUES.get(key, default))
+        if not (changes_nothing or _is_under(key, [*_SUPPORTED, *silenced])):
+            raise _unsupported_error(key)
 
 
-def name_overrides(config: DictConfig, typed: Sequence[str]) -> None:
-    """`hydra.job.override_dirname` is for the whole sweep here, and not for each point."""
+def set_override_dirname(config: DictConfig, typed: Sequence[str]) -> None:
+    """Set `hydra.job.override_dirname` from the typed overrides. Here it names the whole sweep, not each point."""
     job = config.hydra.job
     form = job.config.override_dirname
     keys = {text: text.partition("=")[0].lstrip("+~") for text in typed}
@@ -104,12 +108,17 @@ def name_overrides(config: DictConfig, typed: Sequence[str]) -> None:
 
 
 def out_key(config: DictConfig, typed: Collection[str], sweeping: bool) -> str:
-    """The key that names the sweep's folder. One that is typed wins over one in a YAML file."""
-    settings = as_set(config) | {_OUT: _raw_out(config)}
-    dirs = [key for key in (DIRS[::-1] if sweeping else DIRS) if settings.get(key) != f"${{{_OUT}}}"]
-    if not dirs:
+    """Return the key that names the sweep's folder: `paths.out`, `hydra.run.dir` or `hydra.sweep.dir`.
+
+    A key that is among the `typed` keys wins over one that is set in a YAML file.
+    """
+    settings = unresolved_settings(config) | {_OUT: _unresolved_out(config)}
+    by_priority = OUTPUT_DIR_KEYS[::-1] if sweeping else OUTPUT_DIR_KEYS
+    given = [key for key in by_priority if settings.get(key) != f"${{{_OUT}}}"]
+    if not given:
         return _OUT
-    given = [*dirs, *([_OUT] if settings[_OUT] != _defaults()[_OUT] else [])]
+    if settings[_OUT] != _defaults()[_OUT]:
+        given.append(_OUT)
     first, *others = [key for key in given if key in typed] or given
     if _OUT in others and OmegaConf.select(config, first) != config.paths.out and _OUT not in settings[first]:
         raise UserError(f"{first} and {_OUT} name different folders; keep one")
@@ -117,17 +126,20 @@ def out_key(config: DictConfig, typed: Collection[str], sweeping: bool) -> str:
 
 
 def launcher_of(config: DictConfig, out: Path) -> "Launcher | None":
-    own = config.hydra
-    if not OmegaConf.is_dict(own.launcher):
-        raise UserError(f"hydra.launcher={own.launcher} is no choice; write hydra/launcher={own.launcher}")
-    kind = str(own.launcher.get(TARGET)).rpartition(".")[2]
+    """Return the checked submitit launcher for a sweep in the folder `out`, or None if no launcher is chosen."""
+    hydra = config.hydra
+    if not OmegaConf.is_dict(hydra.launcher):
+        raise UserError(
+            f"hydra.launcher={hydra.launcher} does not choose a launcher; write hydra/launcher={hydra.launcher}"
+        )
+    kind = str(hydra.launcher.get(TARGET)).rpartition(".")[2]
     if kind == "BasicLauncher":
-        if others := set(own.launcher) - {TARGET}:
-            raise needs_launcher(f"hydra.launcher.{min(others)}")
+        if others := set(hydra.launcher) - {TARGET}:
+            raise needs_launcher_error(f"hydra.launcher.{min(others)}")
         return None
     if kind not in ("SlurmLauncher", "LocalLauncher"):
         raise UserError(
-            f"hydra/launcher={own.runtime.choices['hydra/launcher']} ({kind}) is not supported; choose a100_node, "
+            f"hydra/launcher={hydra.runtime.choices['hydra/launcher']} ({kind}) is not supported; choose a100_node, "
             "a100_gpu or submitit_local"
         )
     from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf, LocalQueueConf, SlurmQueueConf
@@ -135,19 +147,23 @@ def launcher_of(config: DictConfig, out: Path) -> "Launcher | None":
     from noiseknob.run.launcher import Launcher
 
     cluster, schema = ("slurm", SlurmQueueConf) if kind == "SlurmLauncher" else ("local", LocalQueueConf)
-    own.sweep.dir = str(out)
-    resolved = OmegaConf.to_container(own.launcher, resolve=True, throw_on_missing=True)
-    settings = settled("hydra.launcher", resolved, schema)
-    known, common = ([field.name for field in fields(node)] for node in (schema, BaseQueueConf))
+    hydra.sweep.dir = str(out)
+    resolved = OmegaConf.to_container(hydra.launcher, resolve=True, throw_on_missing=True)
+    settings = restore_numbers("hydra.launcher", resolved, schema)
+    known = [field.name for field in fields(schema)]
+    common = [field.name for field in fields(BaseQueueConf)]
     if unknown := settings.keys() - known:
         raise unknown_key(f"hydra.launcher.{min(unknown)}", known)
     del settings[TARGET]
     logs, requeues = settings.pop("submitit_folder"), settings.pop("max_num_timeout", 3)
-    parameters = {k if k in common else f"{cluster}_{k}": v for k, v in settings.items() if v is not None}
+    # submitit wants the cluster's name before each parameter that is specific to it.
+    parameters = {
+        name if name in common else f"{cluster}_{name}": value for name, value in settings.items() if value is not None
+    }
     launcher = Launcher(cluster, logs, requeues, parameters)
     launcher.check()
     return launcher
 
 
-def needs_launcher(key: str) -> UserError:
+def needs_launcher_error(key: str) -> UserError:
     return UserError(f"{key} needs a launcher; add hydra/launcher=a100_node, a100_gpu or submitit_local")

@@ -1,4 +1,4 @@
-"""A Hydra of noiseknob's own, which shares nothing with that of a program that calls it."""
+"""Sets up Hydra for noiseknob, isolated from the Hydra state of any program that calls it."""
 
 import contextlib
 import uuid
@@ -29,26 +29,32 @@ from noiseknob.files import home, read_text
 from noiseknob.plugins.build import TARGET
 
 PRIMARY = "config"
-_USERS = "--config-dir"
+_USER_PROVIDER = "--config-dir"
 
 
-def _keeping_spellings() -> Any:
+def _yaml_loader_keeping_spellings() -> Any:
+    """Return OmegaConf's YAML loader, changed so that numbers and booleans keep their spelling."""
     loader = get_yaml_loader()
     for tag in (f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool")):
         read = loader.yaml_constructors[tag]
-        loader.add_constructor(tag, lambda self, node, read=read: grammar.kept(node.value, read(self, node)))
+        loader.add_constructor(tag, lambda self, node, read=read: grammar.keep_spelling(node.value, read(self, node)))
     return loader
 
 
-class _Folder(FileConfigSource):
-    """Hydra's own source of YAML files, but for the spelling of numbers."""
+class _YamlSource(FileConfigSource):
+    """Hydra's source of YAML files, changed to keep the spelling of numbers and to report a bad file in one line."""
 
-    yaml_loader = _keeping_spellings()
+    yaml_loader = _yaml_loader_keeping_spellings()
 
     def is_config(self, config_path: str) -> bool:
-        """The user's folder may be that of their own Hydra app, with a config.yaml that is not meant for us."""
-        theirs = self.provider == _USERS and self._normalize_file_name(config_path) == f"{PRIMARY}.yaml"
-        return not theirs and super().is_config(config_path)
+        """Return whether this config exists. A config.yaml in `--config-dir` does not count.
+
+        That folder may also serve the user's own Hydra app, whose config.yaml is not meant for noiseknob.
+        """
+        is_users_primary = (
+            self.provider == _USER_PROVIDER and self._normalize_file_name(config_path) == f"{PRIMARY}.yaml"
+        )
+        return not is_users_primary and super().is_config(config_path)
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
@@ -63,16 +69,19 @@ class _Folder(FileConfigSource):
 
 
 @contextlib.contextmanager
-def own_hydra(classes: Mapping[str, str]) -> Iterator[None]:
-    """Hydra keeps its state in globals, so the caller's are set aside. `classes` maps `group/name` to a `_target_`."""
+def isolated_hydra(classes: Mapping[str, str]) -> Iterator[None]:
+    """Replace Hydra's global state and OmegaConf's resolvers with noiseknob's, and restore the caller's afterwards.
+
+    `classes` adds choices: it maps `group/name` to a `_target_`.
+    """
     plugins = Plugins.instance()  # Importing them registers their configs and sources, and happens once.
     builtin, sources = ConfigStore.instance().repo["hydra"], SourcesRegistry.instance().types
-    theirs = Singleton._instances, BaseContainer._resolvers
+    saved = Singleton._instances, BaseContainer._resolvers
     Singleton._instances, BaseContainer._resolvers = {Plugins: plugins}, dict(BaseContainer._resolvers)  # type: ignore[dict-item]
     try:
         version.setbase("1.3")
         JobRuntime().set("name", "noiseknob")
-        SourcesRegistry.instance().types = sources | {"file": _Folder}
+        SourcesRegistry.instance().types = sources | {"file": _YamlSource}
         ConfigStore.instance().repo = {"hydra": builtin}
         for path, target in classes.items():
             group, _, name = path.partition("/")
@@ -81,21 +90,22 @@ def own_hydra(classes: Mapping[str, str]) -> Iterator[None]:
         values = {"home": str(home()), "unique": uuid.uuid4().hex[:4]}
         OmegaConf.register_new_resolver("noiseknob", values.__getitem__, replace=True)
         OmegaConf.register_new_resolver("now", datetime.now().strftime, replace=True)  # The same for all points.
-        OmegaConf.register_new_resolver("hydra", _from_hydra, replace=True)
+        OmegaConf.register_new_resolver("hydra", _resolve_hydra_key, replace=True)
         yield
     finally:
-        Singleton._instances, BaseContainer._resolvers = theirs
+        Singleton._instances, BaseContainer._resolvers = saved
         grammar.spellings.clear()
 
 
-def _from_hydra(key: str, *, _root_: Any) -> Any:
+def _resolve_hydra_key(key: str, *, _root_: Any) -> Any:
+    """Resolve `${hydra:key}` from the config that is being composed, since there is no running Hydra job."""
     return OmegaConf.select(_root_.hydra, key, throw_on_missing=True)
 
 
 def loader_for(config_dir: Path | None) -> ConfigLoaderImpl:
-    """The user's files win over ours, and ours over Hydra's."""
+    """Return a config loader in which the files in `config_dir` override noiseknob's, and those override Hydra's."""
     search = create_config_search_path(None)
     search.prepend("main", f"file://{CONFIGS}")
     if config_dir:
-        search.prepend(_USERS, f"file://{config_dir.absolute()}")
+        search.prepend(_USER_PROVIDER, f"file://{config_dir.absolute()}")
     return ConfigLoaderImpl(search)

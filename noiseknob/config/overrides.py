@@ -1,4 +1,4 @@
-"""Reads Hydra's override grammar, and multiplies sweeps out into points."""
+"""Parses command-line overrides, and expands sweeps into points."""
 
 import itertools
 import math
@@ -11,8 +11,8 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from noiseknob.config import grammar
-from noiseknob.config.groups import WITH_CHOICES
-from noiseknob.config.hydra_settings import DIRS
+from noiseknob.config.groups import CHOICE_GROUPS
+from noiseknob.config.hydra_settings import OUTPUT_DIR_KEYS
 from noiseknob.errors import UserError
 from noiseknob.plugins.build import as_text
 from noiseknob.sweeps.sweep import MAX_POINTS
@@ -22,25 +22,28 @@ _ONE_PER_SWEEP = ("experiment", "logger", "paths", "hydra")
 
 
 def _parse(text: str) -> Override:
+    """Parse one override. Unlike Hydra, it accepts a path with brackets, commas or non-ASCII letters without quotes."""
     key, equals, value = text.partition("=")
     if not key.lstrip("+~"):
         raise UserError(f"the override {text} has no key; write it as KEY=VALUE, without spaces")
-    one_path = not set(value).isdisjoint(",[({") and os.path.exists(value)  # noqa: PTH110 (Path raises on long text)
+    is_one_path = not set(value).isdisjoint(",[({") and os.path.exists(value)  # noqa: PTH110 (Path raises on long text)
     try:
-        if not one_path:
+        if not is_one_path:
             return grammar.parse(text)
     except HydraException as error:
         if isinstance(error.__cause__, UserError):
             raise UserError(f"{text}: {error.__cause__}") from None
     # The grammar wants quotes around paths with brackets or non-ASCII letters, which the shell has already taken off.
-    values = [value] if one_path else value.split(",")
+    values = [value] if is_one_path else value.split(",")
+    quoted = f"{key}={','.join(map(grammar.quoted, values))}" if equals else key
     try:
-        return grammar.parse(key + equals + ",".join(map(grammar.quoted, values)) * len(equals))
+        return grammar.parse(quoted)
     except HydraException:
         raise UserError(f"cannot read the override {key}; write it as KEY=VALUE, or KEY=A,B,C with -m") from None
 
 
 def _values(override: Override) -> list[Any]:
+    """Return an override's values: one, or several if it is a sweep. Raise UserError if it cannot be swept."""
     key = override.key_or_group
     if not override.is_sweep_override():
         return [override._value]
@@ -51,8 +54,8 @@ def _values(override: Override) -> list[Any]:
     return list(override.sweep_iterator())
 
 
-def _choice(group: str, value: Any) -> str:
-    """A choice is the name of a file, even if that reads as a number."""
+def _choice_text(group: str, value: Any) -> str:
+    """Return a group's choice as override text. It is the name of a file, even if it looks like a number."""
     if group == "experiment" and (value is None or isinstance(value, list)):  # Several of them are merged.
         return grammar.written(value or [])
     if value is None or isinstance(value, list | dict):
@@ -62,6 +65,7 @@ def _choice(group: str, value: Any) -> str:
 
 
 def read(loader: ConfigLoader, texts: Iterable[str]) -> Choices:
+    """Parse overrides, and return for each key one override for each of its values. A later override of a key wins."""
     choices: Choices = {}
     for text in texts:
         # Most Hydra projects spell it with a `+`.
@@ -74,14 +78,17 @@ def read(loader: ConfigLoader, texts: Iterable[str]) -> Choices:
         values = _values(override)
         if not values:
             raise UserError(f"{text} holds no value; give at least one")
-        if key in DIRS:
+        if key in OUTPUT_DIR_KEYS:
             values = [as_text(value) if isinstance(value, bool) else value for value in values]  # Hydra gives True.
-        choices[key] = [f"{left}={_choice(key, v) if key in WITH_CHOICES else grammar.written(v)}" for v in values]
+        if key in CHOICE_GROUPS:
+            choices[key] = [f"{left}={_choice_text(key, value)}" for value in values]
+        else:
+            choices[key] = [f"{left}={grammar.written(value)}" for value in values]
     return choices
 
 
 def multiply(sweeps: Iterable[Choices]) -> list[dict[str, str]]:
-    """One override for each key, for each point, in the order typed."""
+    """Return the points of these sweeps: every combination of one override for each key, in the order typed."""
     sweeps = list(sweeps)
     if sum(math.prod(map(len, choices.values())) for choices in sweeps) > MAX_POINTS:
         raise UserError(f"the sweep has more than the limit of {MAX_POINTS:,} points; split it")

@@ -159,7 +159,7 @@ def test_the_callers_process_is_left_as_it_was(photo):
     assert state() == before
 
 
-def test_predict_gives_what_a_sweep_on_the_photo_gives(photo):
+def test_predict_gives_what_a_sweep_on_the_image_gives(photo):
     settings = FAST | {"schedule.lam": 1.3, "dataset.haze": 0.05, "evaluator.count_th": 4}
     ids = noiseknob.predict(photo, settings)
     assert not Path("outputs").exists()
@@ -233,8 +233,8 @@ def test_the_command_writes_overlays_and_overwrites_nothing(cli, photo):
     assert stems == {"a.lam=1.0", "a.lam=1.3", "a.overlay.lam=1.0", "a.overlay.lam=1.3"}
 
 
-def test_the_command_refuses_a_missing_photo_and_fails_with_its_model(cli, photo):
-    cli("predict", "schedule.lam=1.3").refused("name a photo")
+def test_the_command_refuses_a_missing_image_and_fails_with_its_model(cli, photo):
+    cli("predict", "schedule.lam=1.3").refused("name an image")
     cli("predict", photo, "b.jpg").refused("b.jpg")
     result = cli("predict", photo, "-cd", PLUGINS, "model=troubled", "model.fault=raise")
     assert result.status == 1

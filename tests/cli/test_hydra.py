@@ -59,7 +59,7 @@ def values(key, *overrides):
         ("hydra.mode=RUN experiment=rivals", ["hydra.mode"]),
         ("-m schedule.lam=1,2 paths.out=out/${schedule.lam}", ["paths.out", "differs"]),
         ("hydra.launcher=a100_gpu", ["hydra/launcher=a100_gpu"]),
-        ("model._target_=os", ["model._target_", "no class"]),
+        ("model._target_=os", ["model._target_", "not a class"]),
         ("=3", ["KEY=VALUE"]),
         ("sampler=dpm", ["sampler=dpm", "sampler.solver"]),
         ("runtime=gpu", ["runtime=gpu"]),

@@ -131,7 +131,7 @@ def test_age_is_the_time_since_a_sweep_used_it(cli, run, two_models):
     assert len(stored_keys(STORE, "samples")) == 2
 
 
-def test_pruning_deletes_nothing_but_the_stores_shelves(cli, run):
+def test_pruning_deletes_nothing_but_the_stores_caches(cli, run):
     result = run(*TINY)
     (cache,) = STORE.glob("v1/samples/*")
     shutil.copytree(cache, "elsewhere")

@@ -1,4 +1,4 @@
-# A point for each GPU.
+# Runs one point on each GPU.
 defaults:
   - a100_node
   - _self_

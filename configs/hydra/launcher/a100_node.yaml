@@ -1,4 +1,4 @@
-# A point for each node: one task, which starts a worker for each of the 8 GPUs.
+# Runs one point on each node, as one task, which starts a worker for each of the 8 GPUs.
 defaults:
   - submitit_slurm
   - _self_

@@ -1,5 +1,5 @@
 # @package hydra
-# In place of Hydra's own folders. Either `dir`, once it is set, stands for paths.out.
+# Replaces Hydra's own output folders. Setting either `dir` has the same effect as setting paths.out.
 run:
   dir: ${paths.out}
 sweep:
