@@ -17,12 +17,12 @@ from noiseknob.config.secrets import without_secrets
 from noiseknob.config.settings import Settings, to_overrides, with_main_targets_renamed
 from noiseknob.errors import PointError, UserError
 from noiseknob.plugins.imports import held_names, import_paths
-from noiseknob.reports.gather import Gathered, frame_of, gather, salvage
+from noiseknob.reports.gather import ReportOutcome, report_sweeps, results_frame, write_partial_results
 from noiseknob.run import session
 from noiseknob.run.planning import SweepConfig, check_sweep
-from noiseknob.run.prediction import PREDICTING, predictions, save_photo
+from noiseknob.run.prediction import PREDICT_OVERRIDES, predictions, save_image
 from noiseknob.run.runner import Runner
-from noiseknob.sweeps.folder import claim
+from noiseknob.sweeps.folder import lock_folder
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import Sweep
 
@@ -94,7 +94,7 @@ def load(folder: Folder) -> "DataFrame":
     Raises:
         UserError: If the folder does not hold a sweep.
     """
-    return frame_of(Path(folder).expanduser().absolute())
+    return results_frame(Path(folder).expanduser().absolute())
 
 
 def predict(
@@ -127,10 +127,10 @@ def predict(
     """
     folder = _optional_path(config_dir)
     with session.call(import_paths(folder)) as runner, tempfile.TemporaryDirectory(prefix="noiseknob-") as scratch:
-        request = _compose_request(settings, folder, PREDICTING)
+        request = _compose_request(settings, folder, PREDICT_OVERRIDES)
         if len(request.points) > 1:
             raise UserError("predict takes one value for each key; call it once for each, or use sweep")
-        default_name, file = save_photo(photo, Path(scratch))
+        default_name, file = save_image(photo, Path(scratch))
         (prediction,) = predictions(request, {name or default_name: file}, runner)
     return prediction.output
 
@@ -145,20 +145,20 @@ def unload() -> None:
 
 def run_sweep(
     request: SweepConfig, runner: Runner, say: Callable[[str], None], page: bool = True
-) -> tuple[Sweep, Gathered]:
+) -> tuple[Sweep, ReportOutcome]:
     """Check and run a sweep, then write its tables and reports. Return the sweep and what was gathered from it.
 
     `say` is called with the tables as soon as they are known. `page` says whether report.html is written.
     """
     checked = check_sweep(request, runner.components)
     check_plot(checked)
-    with claim(checked):
+    with lock_folder(checked):
         try:
             runner.execute(checked, request.launcher)
         except (KeyboardInterrupt, UserError):
-            salvage(checked)
+            write_partial_results(checked)
             raise
-        return checked, gather([checked], checked.folder, checked.logger, say, page=page)
+        return checked, report_sweeps([checked], checked.folder, checked.logger, say, page=page)
 
 
 def _compose_request(settings: Settings, config_dir: Path | None, defaults: Sequence[str] = ()) -> SweepConfig:
@@ -175,7 +175,7 @@ def _optional_path(folder: Folder | None) -> Path | None:
     return None if folder is None else Path(folder).expanduser()
 
 
-def _sweep_error(finished: Sweep, gathered: Gathered, table: "DataFrame") -> SweepError:
+def _sweep_error(finished: Sweep, gathered: ReportOutcome, table: "DataFrame") -> SweepError:
     """Return the error for a sweep with failed points. Its note is the traceback of the first one."""
     error = SweepError(f"{'; '.join(gathered.failures)}. Finished work is kept in {finished.folder}")
     error.table = table

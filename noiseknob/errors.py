@@ -22,7 +22,7 @@ def one_line(error: object) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def require(module: str, extra: str, user: str) -> None:
+def require_package(module: str, extra: str, user: str) -> None:
     """Raise UserError if the optional package `module` is not installed.
 
     The message says that the feature `user` needs it, and that the pip extra `extra` installs it.
@@ -45,7 +45,7 @@ _OUT_OF_MEMORY_MESSAGES = re.compile(
 )
 
 
-def out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an error means that a device or the host ran out of memory."""
     import torch
 

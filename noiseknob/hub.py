@@ -10,7 +10,9 @@ from typing import Any
 from noiseknob.errors import UserError, one_line
 from noiseknob.files import digest, digest_path, read_json
 
-PICKLED = "is damaged, or is a pickle that holds more than weights and could run code; use a .safetensors copy"
+UNSAFE_PICKLE_MESSAGE = (
+    "is damaged, or is a pickle that holds more than weights and could run code; use a .safetensors copy"
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class HubFiles:
         default: The default Hub id.
         patterns: Globs of the files to download.
         required: Globs that each match a file in a complete copy.
-        for_files: Text to append to the error message when the user names a file instead of a folder.
+        file_hint: Text to append to the error message when the user names a file instead of a folder.
     """
 
     key: str
@@ -31,7 +33,7 @@ class HubFiles:
     default: str
     patterns: tuple[str, ...]
     required: tuple[str, ...]
-    for_files: str = ""
+    file_hint: str = ""
 
     def missing_file(self, folder: Path) -> str | None:
         """Return the first required glob or weight shard that is not in `folder`, as after an interrupted download."""
@@ -43,7 +45,7 @@ class HubFiles:
         """Download the files from the Hub repository `name`, and return their folder."""
         from huggingface_hub import snapshot_download
 
-        with reaching_hub(self.key, name, self._download_command(name)):
+        with hub_errors(self.key, name, self._download_command(name)):
             return Path(snapshot_download(name, allow_patterns=list(self.patterns)))
 
     def locate(self, name: str, fetch: bool = False) -> Path:
@@ -52,8 +54,8 @@ class HubFiles:
         It downloads them only if `fetch` is set and they are not on disk. It raises UserError if any is still missing.
         """
         if Path(name).expanduser().is_file():
-            raise UserError(f"{self.key}={name} is a file; name a folder or a Hub id{self.for_files}")
-        folder = folder_of(name)
+            raise UserError(f"{self.key}={name} is a file; name a folder or a Hub id{self.file_hint}")
+        folder = local_folder(name)
         if fetch and not Path(name).expanduser().is_dir() and (folder is None or self.missing_file(folder)):
             folder = self.fetch(name)
         if folder is None:
@@ -71,7 +73,7 @@ class HubFiles:
 
 
 @contextmanager
-def reaching_hub(key: str, name: str, command: str) -> Iterator[None]:
+def hub_errors(key: str, name: str, command: str) -> Iterator[None]:
     """Convert any error from a Hub download into a one-line UserError.
 
     `key` and `name` are the config key and its value. `command` is the command that downloads the files in advance.
@@ -93,7 +95,7 @@ def reaching_hub(key: str, name: str, command: str) -> Iterator[None]:
         ) from error
 
 
-def folder_of(name: str) -> Path | None:
+def local_folder(name: str) -> Path | None:
     """Return `name` as a path if it is a folder, or else the cached snapshot of that Hub id, or None."""
     path = Path(name).expanduser()
     return path if path.is_dir() else cached_snapshot(name)
@@ -146,7 +148,7 @@ def load_component(kind: Any, folder: Path, **options: Any) -> Any:
         network, report = kind.from_pretrained(folder, variant=variant, output_loading_info=True, **options)
     except Exception as error:  # Each file format has errors of its own.
         if _is_unpickling_error(error):
-            raise UserError(f"{weight_files(folder)[0]} {PICKLED}") from error
+            raise UserError(f"{weight_files(folder)[0]} {UNSAFE_PICKLE_MESSAGE}") from error
         raise UserError(f"{folder} cannot be loaded ({one_line(error)[:200]}); download it again") from error
     if report["missing_keys"]:
         raise UserError(f"{folder} lacks the tensor {min(report['missing_keys'])}; download it again")

@@ -154,7 +154,7 @@ def documented_plugins():
 @pytest.fixture
 def no_page(monkeypatch):
     """For tests that run many sweeps and read no report: drawing it would be most of their time."""
-    monkeypatch.setattr("noiseknob.reports.gather._draw", lambda *arguments: None)
+    monkeypatch.setattr("noiseknob.reports.gather._write_page", lambda *arguments: None)
 
 
 def stored_keys(store, stage):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from noiseknob.datasets.images import id_colours
+from noiseknob.datasets.images import ids_to_image
 from noiseknob.datasets.scenes import draw_scene
 
 ROWS = 56  # Not square, so that a mix-up of rows and columns shows.
@@ -34,7 +34,7 @@ def write_coco(root, count=3):
         picture, ids = scene(number)
         ids = ids.astype(np.uint32) * 70_001
         Image.fromarray(picture).save(root / f"val2017/{number}.png")
-        id_colours(ids).save(root / f"annotations/panoptic_val2017/{number}.png")
+        ids_to_image(ids).save(root / f"annotations/panoptic_val2017/{number}.png")
         segments = [
             {"id": int(id_), "category_id": 1 + int(id_ < 250_000), "iscrowd": 0, "area": int((ids == id_).sum())}
             for id_ in np.unique(ids)

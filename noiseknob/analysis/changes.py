@@ -80,7 +80,7 @@ def changes_along(series: Series) -> list[Changes]:
     return [Changes(row, reference, metrics[0]) for row in rows if metrics and metrics[0] in row.point.metrics]
 
 
-def items_by_interest(curves: Sequence[Series]) -> list[ItemKey]:
+def items_by_change(curves: Sequence[Series]) -> list[ItemKey]:
     """Return all items of the curves, starting with those that any row helped or hurt most."""
     items = dict.fromkeys(item for series in curves for row in series.rows for item in items_of(row))
     best_rank = dict.fromkeys(items, np.inf)

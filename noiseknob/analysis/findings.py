@@ -10,9 +10,9 @@ from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row, can_be_checked, describe, has_exact_record
 from noiseknob.analysis.series import PASSES, requested_plot
 from noiseknob.analysis.verdicts import best_thresholds, lam_verdict, rank_knobs, sign_of
-from noiseknob.stats.bootstrap import detectable, metric_interval, units_needed
+from noiseknob.stats.bootstrap import detectable_gain, metric_interval, units_needed
 from noiseknob.stats.metrics import Metric
-from noiseknob.sweeps.results import COMPILES
+from noiseknob.sweeps.results import COMPILE_WORKS
 from noiseknob.sweeps.sweep import Sweep
 
 
@@ -180,7 +180,7 @@ def _verify_checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
     if "float32" in baselines and "half" in baselines:
         gap = baselines["half"].difference(baselines["float32"], metric)
         verdict = "they DIFFER beyond chance" if gap.excludes_zero() else "no difference beyond chance"
-        yield f"{metric.name} in {baselines['half'].dtype} less float32 is {gap.text(metric.digits)}: {verdict}."
+        yield f"{metric.name} in {baselines['half'].dtype} minus float32 is {gap.text(metric.digits)}: {verdict}."
     yield from _reading_checks([row for row in singles if not row.point.is_baseline and row.deltas], metric, table)
     for row in comparison.rows:
         if row not in singles:
@@ -198,7 +198,7 @@ def _verify_checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
         )
     if outcome := next(filter(None, (row.results[0].facts.get("compile") for row in comparison.rows)), None):
         failure = f"FAILED ({outcome}); the full table will run without it, and slower"
-        yield f"torch.compile {'works here' if outcome == COMPILES else failure}."
+        yield f"torch.compile {'works here' if outcome == COMPILE_WORKS else failure}."
     yield from _cost_estimate([row for row in singles if row.dtype == reference.dtype], table)
 
 
@@ -211,7 +211,7 @@ def _reading_checks(rows: list[Row], metric: Metric, table: dict[str, Any]) -> I
         paper = f" (the published gain is {table['gain']:+})" if metric.name in row.point.published else ""
         reading = describe({key: row.point.setting(key) for key in ("schedule.lam", "schedule.apply")})
         yield f"{reading} changes {metric.name} by {row.deltas[metric.name].text(metric.digits)}{paper}."
-    if rows and (smallest := detectable(rows[0].deltas[metric.name])) > 0:
+    if rows and (smallest := detectable_gain(rows[0].deltas[metric.name])) > 0:
         items = rows[0].items()
         in_full = smallest * math.sqrt(items / table["items"])
         yield (

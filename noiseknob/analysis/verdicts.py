@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from noiseknob.analysis.rows import Row, describe, grouped, simultaneous_band
 from noiseknob.schedules.knobs import KNOBS, LEVEL_OPTIONS, Schedule
-from noiseknob.stats.bootstrap import Interval, detectable, units_needed
+from noiseknob.stats.bootstrap import Interval, detectable_gain, units_needed
 from noiseknob.stats.metrics import Metric
 
 MIN_UNITS = 10  # On fewer items a bootstrap interval is too often wrong to name a winner by.
@@ -109,7 +109,7 @@ def _power_sentence(gap: Interval, single: Interval, items: int, metric: Metric)
     `gap` is the simultaneous interval, and `single` that of the same pair alone. The sentence starts with a space,
     and is empty if the intervals have no width.
     """
-    if not (smallest := detectable(single, gap)) > 0:
+    if not (smallest := detectable_gain(single, gap)) > 0:
         return ""
     text = f" These {items:,} items could have shown a gain of {smallest:.{metric.digits}f}"
     if not gap.value:

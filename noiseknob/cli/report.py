@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from noiseknob.errors import UserError
-from noiseknob.reports.gather import Gathered, gather
+from noiseknob.reports.gather import ReportOutcome, report_sweeps
 from noiseknob.sweeps.sweep import Sweep
 
 
@@ -18,7 +18,7 @@ def say(text: str) -> None:
     print(text, flush=True)
 
 
-def report_failures(gathered: Gathered) -> int:
+def report_failures(gathered: ReportOutcome) -> int:
     """Print a line for each failure, and return the exit status. A W&B failure alone gives 0."""
     if gathered.logger_error:
         print(f"W&B failed, and the results are safe on disk: {gathered.logger_error}", file=sys.stderr)
@@ -66,7 +66,7 @@ def main(arguments: Namespace) -> int:
     mode = "disabled" if not arguments.wandb else os.environ.get("WANDB_MODE", "online")
     logger = {key: getattr(arguments, key) or sweeps[0].logger[key] for key in ("entity", "project")} | {"mode": mode}
     baseline = _parse_baseline(arguments.baseline, sweeps)
-    gathered = gather(sweeps, out, logger, say, baseline, for_paper=True, columns=arguments.columns)
+    gathered = report_sweeps(sweeps, out, logger, say, baseline, for_paper=True, columns=arguments.columns)
     if gathered.drawn:
         print(f"Tables:  {out / 'table.md'} and table.tex")
         if any(out.glob("figures/*.pdf")):

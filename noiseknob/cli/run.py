@@ -14,7 +14,7 @@ from noiseknob.config.compose import compose, first_config, print_info
 from noiseknob.config.secrets import without_secrets
 from noiseknob.errors import UserError
 from noiseknob.plugins.imports import import_paths
-from noiseknob.reports.gather import Gathered, gather
+from noiseknob.reports.gather import ReportOutcome, report_sweeps
 from noiseknob.run import session
 from noiseknob.run.planning import SweepConfig
 from noiseknob.sweeps.sweep import Sweep
@@ -35,10 +35,10 @@ def compose_request(arguments: Namespace, multirun: bool) -> SweepConfig:
 
 def gather_and_report(sweep: Sweep) -> int:
     """Write and print a finished sweep's tables and reports, and return the exit status."""
-    return _report_status(sweep, gather([sweep], sweep.folder, sweep.logger, say))
+    return _report_status(sweep, report_sweeps([sweep], sweep.folder, sweep.logger, say))
 
 
-def _report_status(sweep: Sweep, gathered: Gathered) -> int:
+def _report_status(sweep: Sweep, gathered: ReportOutcome) -> int:
     """Print how to publish offline W&B runs and what failed, and return the exit status."""
     if gathered.logged and sweep.logger["mode"] == "offline":
         print(f"W&B runs were kept offline. To publish them: noiseknob report {shlex.quote(str(sweep.folder))} --wandb")

@@ -19,7 +19,7 @@ from noiseknob.config.groups import CHOICE_GROUPS, PLUGIN_GROUPS, POINT_GROUPS
 from noiseknob.config.loader import PRIMARY, isolated_hydra, loader_for
 from noiseknob.datasets.selection import SELECTION_KEYS
 from noiseknob.errors import UserError, one_line
-from noiseknob.plugins.build import TARGET, annotations_of, construct, is_open_ended, target_of, unknown_key
+from noiseknob.plugins.build import TARGET, annotations_of, construct, takes_kwargs, target_of, unknown_key
 from noiseknob.plugins.imports import import_paths, make_importable
 from noiseknob.plugins.members import is_builtin
 from noiseknob.run.planning import Logger, Paths, SweepConfig
@@ -184,7 +184,7 @@ def _accepted_keys(parent_key: str, node: dict[str, Any]) -> list[str]:
 def _accepts_key(parent_key: str, node: dict[str, Any], name: str) -> bool:
     """Return whether a node takes this key. `**kwargs` would take a typo too, so they count only in a bare file."""
     bare = list(node) == [TARGET] and not parent_key.startswith("hydra")
-    return name in _accepted_keys(parent_key, node) or (bare and is_open_ended(target_of(parent_key, node)))
+    return name in _accepted_keys(parent_key, node) or (bare and takes_kwargs(target_of(parent_key, node)))
 
 
 def _may_be_threshold(config: Any, key: str) -> bool:

@@ -20,7 +20,7 @@ from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
 from noiseknob.errors import UserError
-from noiseknob.plugins.build import TARGET, annotations_of, as_text, is_unspecific, target_of, wants_text
+from noiseknob.plugins.build import TARGET, allows_any_value, annotations_of, as_text, target_of, wants_text
 from noiseknob.sweeps.sweep import MAX_POINTS
 
 spellings: dict[str, int | float | bool] = {}  # From text to value, for the command that is being composed.
@@ -67,7 +67,7 @@ def _holds_spelling(value: Any) -> bool:
 def _stays_text(value: Any, annotation: Any) -> bool:
     """Return whether an argument stays text: it is annotated as text, or has no specific type and names a file."""
     exists = isinstance(value, str) and os.path.exists(value)  # noqa: PTH110 (Path raises on long text)
-    return wants_text(annotation) or (is_unspecific(annotation) and exists)
+    return wants_text(annotation) or (allows_any_value(annotation) and exists)
 
 
 Number = Union[int, float]  # noqa: UP007 (Hydra checks arguments against this form alone)

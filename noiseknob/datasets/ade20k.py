@@ -9,9 +9,9 @@ import numpy as np
 
 from noiseknob.datasets.base import Panoptic, Segment, present, unlabelled
 from noiseknob.datasets.coco import dataset_from_json
-from noiseknob.datasets.images import opened, read_photo
+from noiseknob.datasets.images import open_image, read_image
 from noiseknob.datasets.listing import Listing, first_existing, stem
-from noiseknob.datasets.photos import Labels, PhotoSet
+from noiseknob.datasets.photos import ImageDataset, Labels
 from noiseknob.errors import UserError
 
 CLASSES = Path(__file__).with_name("ade20k_classes.csv")
@@ -39,9 +39,9 @@ class ChallengeLabels:
 
     def read(self, id_: str) -> Panoptic:
         semantic, instances = self.files(id_)
-        with opened(semantic) as image:
+        with open_image(semantic) as image:
             ids = self.stuff.take(np.asarray(image.getchannel(0)))
-        instance = read_photo(instances)[..., 1].astype(np.uint16)
+        instance = read_image(instances)[..., 1].astype(np.uint16)
         if instance.shape != ids.shape:
             raise UserError(f"{instances} differs in size from {semantic}; {_HINT}")
         ids = np.where(instance != 0, instance + _FIRST_THING, ids)
@@ -61,7 +61,7 @@ class FullReleaseLabels:
         return None
 
     def read(self, id_: str) -> Panoptic:
-        return unlabelled(np.ascontiguousarray(read_photo(self.files(id_)[0])[..., 2]))
+        return unlabelled(np.ascontiguousarray(read_image(self.files(id_)[0])[..., 2]))
 
 
 class FirstInstances:
@@ -85,7 +85,7 @@ class FirstInstances:
         return Panoptic(truth.ids * (truth.ids <= last_id), kept)
 
 
-def ade20k(root: Path, max_instances: int = 128) -> PhotoSet:
+def ade20k(root: Path, max_instances: int = 128) -> ImageDataset:
     """Return ADE20K's validation split, in whichever form `root` holds.
 
     A copy of the 2021 release that has no validation split gives its training split. Each image keeps at most
@@ -98,7 +98,9 @@ def ade20k(root: Path, max_instances: int = 128) -> PhotoSet:
     images, instances = root / "images/validation", root / "annotations_instance/validation"
     if images.is_dir() and instances.is_dir() and (root / "annotations/validation").is_dir():
         form = "the challenge archives"
-        dataset = PhotoSet(Listing(images).photos(), ChallengeLabels(root / "annotations/validation", instances), _HINT)
+        dataset = ImageDataset(
+            Listing(images).photos(), ChallengeLabels(root / "annotations/validation", instances), _HINT
+        )
     elif images.is_dir() and converted:
         form = "the converted panoptic form"
         dataset = dataset_from_json(converted, images, first_existing(root, ["ade20k_panoptic_val"]), _HINT)
@@ -108,7 +110,7 @@ def ade20k(root: Path, max_instances: int = 128) -> PhotoSet:
     elif split := first_existing(root, ["images/ADE/validation", "images/ADE/training"]):
         form, listing = f"the 2021 release, {split.name} split", Listing(split)
         jpegs = {name: path for name, path in listing.photos().items() if name.lower().endswith(".jpg")}
-        dataset = PhotoSet(jpegs, FullReleaseLabels(listing), _HINT)
+        dataset = ImageDataset(jpegs, FullReleaseLabels(listing), _HINT)
     else:
         raise UserError(f"{images} is missing; {_HINT}")
     assert dataset.labels

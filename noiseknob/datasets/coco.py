@@ -17,7 +17,7 @@ from noiseknob.datasets.annotations import (
     with_outlines,
 )
 from noiseknob.datasets.listing import first_existing, normal, resolve_file_names
-from noiseknob.datasets.photos import Exif, Labels, PhotoSet
+from noiseknob.datasets.photos import Exif, ImageDataset, Labels
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
 
@@ -44,7 +44,7 @@ def dataset_from_json(
     hint: str = "restore it",
     exif: Exif = "auto",
     crowds: Crowds = "auto",
-) -> PhotoSet:
+) -> ImageDataset:
     """Return the data set that a COCO JSON describes, in the panoptic or the instances format.
 
     Images that have only crowds, or no annotation, are left out, as in LDMSeg's loader.
@@ -97,7 +97,7 @@ def dataset_from_json(
     else:
         sizes = {id_: image_entries[image_id] for id_, image_id in image_ids.items()}
         labels = InstanceLabels(path, sizes, {id_: segments[image_id] for id_, image_id in image_ids.items()})
-    dataset = PhotoSet(image_files, labels, hint, exif)
+    dataset = ImageDataset(image_files, labels, hint, exif)
     dataset.image_ids = {id_: image_entries[image_id]["id"] for id_, image_id in image_ids.items()}
     dataset.notes += notes
     if len(kept) < len(names):
@@ -112,7 +112,7 @@ def coco(
     images: Path | None = None,
     exif: Exif = "auto",
     crowds: Crowds = "auto",
-) -> PhotoSet:
+) -> ImageDataset:
     """Return a split of COCO in the official, mmdet or detectron2 layout.
 
     COCO's own annotations refer to the stored pixels, so EXIF tags are ignored by default unless `annotations` is set.

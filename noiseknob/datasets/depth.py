@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from noiseknob.datasets.folder import first_user_path, image_folder, list_images
-from noiseknob.datasets.images import MAX_PIXELS, opened
+from noiseknob.datasets.images import MAX_PIXELS, open_image
 from noiseknob.datasets.listing import Listing, first_existing, pair_labels, split_label_pattern
-from noiseknob.datasets.photos import Exif, PhotoSet
+from noiseknob.datasets.photos import Exif, ImageDataset
 from noiseknob.errors import UserError, one_line
 
 DepthMap = NDArray[np.float32]  # (rows, cols), in metres; NaN where a pixel is invalid.
@@ -46,7 +46,7 @@ def _read_raw_depth(path: Path) -> NDArray[Any]:
     """Return the values of a depth file as they are stored, before any scaling."""
     if path.suffix.lower() == ".npy":
         return _read_npy(path)
-    with opened(path, ("PNG", "TIFF", "PPM")) as image:
+    with open_image(path, ("PNG", "TIFF", "PPM")) as image:
         if image.mode[0] not in "IFL" or len(image.getbands()) > 1:
             raise UserError(f"{path} is a colour image, not a depth map; save the depths as a 16-bit PNG or a .npy")
         return np.asarray(image)
@@ -106,7 +106,7 @@ class NyuLabels(DepthLabels):
         return cropped
 
 
-class DepthSet(PhotoSet):
+class DepthSet(ImageDataset):
     """Images with depth labels. The images of a subfolder are frames of one scene, unless it holds all the images."""
 
     kind = "depth"

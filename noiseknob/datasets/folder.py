@@ -5,7 +5,7 @@ from pathlib import Path
 from noiseknob.datasets.annotations import Crowds
 from noiseknob.datasets.coco import dataset_from_json
 from noiseknob.datasets.listing import Listing, first_existing, holds_outputs, pair_labels, split_label_pattern
-from noiseknob.datasets.photos import Exif, PhotoSet
+from noiseknob.datasets.photos import Exif, ImageDataset
 from noiseknob.datasets.png_labels import png_labels
 from noiseknob.errors import UserError
 
@@ -77,7 +77,7 @@ def _find_layout(root: Path, labels: Path | None) -> tuple[Path, Path | None]:
 
 def folder(
     root: Path, labels: Path | None = None, ignore: int | str = "auto", exif: Exif = "auto", crowds: Crowds = "auto"
-) -> PhotoSet:
+) -> ImageDataset:
     """Return the images under `root/images`, or else `root`, with their labels if there are any.
 
     `labels` defaults to `root/labels` or `root/annotations.json`. See docs/data.md for the other arguments.
@@ -94,7 +94,7 @@ def folder(
         return dataset_from_json(labels, images, exif=exif, crowds=crowds)
     image_files = list_images(images, labels)
     if labels is None:
-        return PhotoSet(image_files, None, exif=exif)
+        return ImageDataset(image_files, None, exif=exif)
 
     paths, notes = pair_labels(image_files, labels, (".png",))
     if images.name == "JPEGImages":  # PASCAL VOC has segmentation labels for only some of its images.
@@ -103,6 +103,6 @@ def folder(
             notes.append(f"Left out, for having no label PNG: {len(image_files) - len(labelled)} of the images.")
             image_files, paths = {name: image_files[name] for name in labelled}, labelled
     pngs, assumptions = png_labels(paths, ignore)
-    dataset = PhotoSet(image_files, pngs, "every image needs a label PNG with the same name", exif)
+    dataset = ImageDataset(image_files, pngs, "every image needs a label PNG with the same name", exif)
     dataset.notes += notes + assumptions
     return dataset

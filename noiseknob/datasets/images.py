@@ -22,7 +22,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
 
 
 @contextmanager
-def opened(path: Path, formats: tuple[str, ...] = _FORMATS) -> Iterator[ImageFile.ImageFile]:
+def open_image(path: Path, formats: tuple[str, ...] = _FORMATS) -> Iterator[ImageFile.ImageFile]:
     """Open an image with Pillow. Raise UserError if it is missing, too large, damaged or not one of `formats`.
 
     Errors that occur while the pixels are decoded inside the `with` block are converted too.
@@ -55,7 +55,7 @@ def exif_sizes(path: Path) -> ExifSizes | None:
 
     A TIFF gives None, because Pillow always returns it upright.
     """
-    with opened(path) as image:
+    with open_image(path) as image:
         # The base class's method is used because the PNG subclass decodes the whole image.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         if image.format == "TIFF" or orientation not in range(2, 9):
@@ -64,9 +64,9 @@ def exif_sizes(path: Path) -> ExifSizes | None:
         return ExifSizes(image.size, (image.height, image.width) if swaps_axes else image.size)
 
 
-def read_photo(path: Path, upright: bool = False) -> Picture:
+def read_image(path: Path, upright: bool = False) -> Picture:
     """Return an image file as 8-bit RGB. With `upright`, its EXIF orientation is applied."""
-    with opened(path) as stored:
+    with open_image(path) as stored:
         return rgb_pixels(ImageOps.exif_transpose(stored) if upright else stored, str(path))
 
 
@@ -144,22 +144,22 @@ def read_ids(path: Path) -> IdMap:
         cols, rows, bits, colour_type = struct.unpack_from(">IIBB", content, 16)
         if (bits, colour_type) == (8, 2) and rows * cols <= MAX_PIXELS:
             return _ids_from_rgb(np.asarray(kornia_rs.io.decode_image_png_u8(content, (rows, cols), "rgb")))
-    with opened(path) as image:
+    with open_image(path) as image:
         return label_ids(image, path)
 
 
-def id_colours(ids: IdMap) -> Image.Image:
+def ids_to_image(ids: IdMap) -> Image.Image:
     """Return an id map as an RGB image in COCO's colours. This is the inverse of `colour_ids`."""
     return Image.frombytes("RGB", ids.shape[::-1], ids.astype("<u4").tobytes(), "raw", "RGBX")
 
 
-def id_png(ids: IdMap) -> bytes:
+def encode_id_png(ids: IdMap) -> bytes:
     """Return an id map as a PNG in COCO's colours, with each row stored as its difference from the row above.
 
     It takes a tenth of the time of Pillow's or kornia's encoder, with which `noiseknob export` takes twice as long.
     """
     rows, cols = ids.shape
-    colours = np.frombuffer(id_colours(ids).tobytes(), np.uint8).reshape(rows, 3 * cols)
+    colours = np.frombuffer(ids_to_image(ids).tobytes(), np.uint8).reshape(rows, 3 * cols)
     lines = np.empty((rows, 1 + 3 * cols), np.uint8)
     lines[:, 0], lines[0, 1:] = 2, colours[0]  # 2 is PNG's number for that filter.
     np.subtract(colours[1:], colours[:-1], out=lines[1:, 1:])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from noiseknob.datasets.base import Panoptic, Picture
-from noiseknob.datasets.images import ExifSizes, exif_sizes, opened, read_photo
+from noiseknob.datasets.images import ExifSizes, exif_sizes, open_image, read_image
 from noiseknob.datasets.listing import evenly_spaced
 from noiseknob.errors import UserError
 from noiseknob.files import digest, digest_path
@@ -18,7 +18,7 @@ _EXIF_CHECKS_AT_START = 2000  # The EXIF tags of the other images are read when 
 
 
 class Labels(Protocol):
-    """The ground truth of a `PhotoSet`, by item id. The name of a class that implements it is part of `truth_key`."""
+    """The ground truth of a `ImageDataset`, by item id. The name of a class that implements it is part of `truth_key`."""
 
     def files(self, id_: str, /) -> Sequence[Path]:
         """Return the files that `read` opens."""
@@ -36,7 +36,7 @@ def _label_size(truth: Any) -> tuple[int, int]:
     return cols, rows
 
 
-class PhotoSet:
+class ImageDataset:
     """A data set of image files.
 
     Args:
@@ -123,7 +123,7 @@ class PhotoSet:
         return {"image_id": self.image_ids[id_]} if self.image_ids else {}
 
     def input(self, id_: str) -> Picture:
-        return read_photo(self.files[id_], self._applies_exif(id_))
+        return read_image(self.files[id_], self._applies_exif(id_))
 
     def input_key(self, id_: str) -> str:
         return digest([_KEY_FORMAT, digest_path(self.files[id_]), self._applies_exif(id_)])
@@ -133,7 +133,7 @@ class PhotoSet:
         assert self.labels
         truth, path = self.labels.read(id_), self.files[id_]
         sizes, upright = exif_sizes(path), self._applies_exif(id_)
-        with opened(path) as image:
+        with open_image(path) as image:
             size = sizes.upright if sizes and upright else image.size
             label_size = _label_size(truth)
         if size != label_size:

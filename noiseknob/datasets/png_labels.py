@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from noiseknob.datasets.base import IdMap, Panoptic, Segment, present
-from noiseknob.datasets.images import label_ids, opened
+from noiseknob.datasets.images import label_ids, open_image
 from noiseknob.datasets.listing import CITYSCAPES_ENDINGS, evenly_spaced
 from noiseknob.errors import UserError
 
@@ -91,7 +91,7 @@ def _count_fringe_ids(ids: IdMap) -> int:
 
 def read_label_map(path: Path) -> LabelMap:
     """Read a label file, in which transparent pixels are void. Raise UserError if its edges were anti-aliased."""
-    with opened(path) as image:
+    with open_image(path) as image:
         ids = label_ids(image, path)
         if image.mode == "P":
             labels = _read_palette_labels(image, ids)
@@ -149,7 +149,7 @@ def _survey(paths: list[Path]) -> Survey:
     """
     pixels = 1
     for path in evenly_spaced(paths, _SURVEY_FILES[0]):
-        with suppress(UserError), opened(path) as image:
+        with suppress(UserError), open_image(path) as image:
             pixels = max(pixels, image.width * image.height)
     chosen, values = evenly_spaced(paths, int(np.clip(_SURVEY_PIXELS // pixels, *_SURVEY_FILES))), {}
     for path in chosen:

@@ -6,17 +6,17 @@ import torch
 
 
 def prepare_unet(unet: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Freeze the UNet, move it to the device and dtype, and return it. On CUDA, also apply `tune_layout`.
+    """Freeze the UNet, move it to the device and dtype, and return it. On CUDA, also apply `optimize_for_cuda`.
 
     It is moved one tensor at a time, so that the host never holds a second copy of the weights.
     """
     torch.nn.Module.to(unet.eval().requires_grad_(False), device, dtype)
     if device.type == "cuda":
-        tune_layout(unet)
+        optimize_for_cuda(unet)
     return unet
 
 
-def tune_layout(unet: Any) -> None:
+def optimize_for_cuda(unet: Any) -> None:
     """Fuse the UNet's query, key and value projections, and switch it to channels-last, in place.
 
     Tensor cores read that layout without transposing.

@@ -67,12 +67,12 @@ def annotations_of(target: Callable[..., Any]) -> dict[str, Any]:
     return {name: parameter.annotation for name, parameter in _parameters(target).items()}
 
 
-def is_open_ended(target: Callable[..., Any]) -> bool:
+def takes_kwargs(target: Callable[..., Any]) -> bool:
     """Return whether the target takes `**kwargs`."""
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters(target).values())
 
 
-def is_unspecific(annotation: Any) -> bool:
+def allows_any_value(annotation: Any) -> bool:
     """Return whether an annotation allows any value: it is missing, `Any`, `object` or an unevaluated string."""
     return annotation in (inspect.Parameter.empty, Any, object) or isinstance(annotation, str)
 
@@ -102,7 +102,7 @@ def as_text(value: Any) -> Any:
 @cache
 def _validator(annotation: Any) -> Callable[[Any], Any]:
     """Return a function that converts a config value to the annotated type, or raises ValidationError."""
-    if is_unspecific(annotation):
+    if allows_any_value(annotation):
         return lambda value: value
     try:
         validate = TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True)).validate_python
@@ -136,7 +136,7 @@ def arguments(group: str, target: Callable[..., Any], spec: Spec, also: Iterable
     for key, value in spec.items():
         if key == TARGET:
             continue
-        if key not in parameters and not is_open_ended(target):
+        if key not in parameters and not takes_kwargs(target):
             raise unknown_key(f"{group}.{key}", [*parameters, *also])
         try:
             value = _validator(parameters[key].annotation)(value) if key in parameters else value

@@ -35,7 +35,7 @@ def _section(evaluator: str, key: str) -> Any:
     shown = [
         panels.LinePlot(title=f"{name} against {key}", x=axis, metric_regex=f"^{name}{curves}") for name in metrics
     ]
-    title = f"{metrics[0]} less the baseline's, with its 95% interval"
+    title = f"{metrics[0]} minus the baseline's, with its 95% interval"
     shown.append(panels.LinePlot(title=title, x=axis, metric_regex=f"^delta_{metrics[0]}(_low|_high)?{curves}"))
     if "precision" in metrics:
         x, y, z = (panels.SummaryMetric(name) for name in ("recall", "precision", axis))

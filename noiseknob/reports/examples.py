@@ -18,7 +18,7 @@ from noiseknob.analysis.changes import (
     changes_along,
     item_metrics,
     item_scores,
-    items_by_interest,
+    items_by_change,
     items_of,
 )
 from noiseknob.analysis.comparison import Comparison
@@ -26,7 +26,7 @@ from noiseknob.analysis.rows import Row, grouped
 from noiseknob.analysis.series import Series, series_of
 from noiseknob.datasets.base import Picture
 from noiseknob.datasets.haze import add_haze
-from noiseknob.sweeps.gallery import Thumbnail, read_thumbnails, read_views, source_of
+from noiseknob.sweeps.gallery import Thumbnail, dataset_hash, read_thumbnails, read_views
 from noiseknob.tasks.drawing import Example, Panel
 
 GENERATED_SIDE = 256  # The longer side of an output that is shown without an input image.
@@ -88,7 +88,7 @@ class Examples:
         self.on_input, self.curves = on_input, drawn_series(comparison, on_input)
         on_curves = {row for series in self.curves for row in (*series.rows, series.reference)}
         self.rows = [row for row in comparison.pooled if row in on_curves]
-        self.items = items_by_interest(self.curves)
+        self.items = items_by_change(self.curves)
         self.total = len(self.items)
         self._locations = {item: (row, index) for row in self.rows for index, item in enumerate(items_of(row))}
         self.thumbnails = self._read_thumbnails(comparison) if on_input and self.rows else {}
@@ -97,7 +97,7 @@ class Examples:
 
     def _read_thumbnails(self, comparison: Comparison) -> dict[ItemKey, Thumbnail]:
         """Read the sweeps' thumbnails. Of two for the same item, the one with ground truth is kept."""
-        data = {source_of(row.point): items_of(row)[0].data for row in self.rows}
+        data = {dataset_hash(row.point): items_of(row)[0].data for row in self.rows}
         saved = [found for sweep in comparison.sweeps for found in read_thumbnails(sweep) if found.source in data]
         truth_last = sorted(saved, key=lambda thumbnail: thumbnail.truth is not None)
         return {ItemKey(data[thumbnail.source], thumbnail.id): thumbnail for thumbnail in truth_last}

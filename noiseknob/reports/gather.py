@@ -27,7 +27,7 @@ _TEXT_COLUMNS = ("point", "judge", "served_by")
 
 
 @dataclass
-class Gathered:
+class ReportOutcome:
     """The outcome of `gather`.
 
     Attributes:
@@ -45,7 +45,7 @@ class Gathered:
     logger_error: str | None = None
 
 
-def gather(
+def report_sweeps(
     sweeps: Sequence[Sweep],
     out: Path,
     logger: Mapping[str, Any],
@@ -54,7 +54,7 @@ def gather(
     page: bool = True,
     for_paper: bool = False,
     columns: Sequence[str] | None = None,
-) -> Gathered:
+) -> ReportOutcome:
     """Compare the sweeps' points, print the tables and findings, write the report, and publish it to W&B.
 
     If no point has finished, only a missing `results.csv` is written.
@@ -73,14 +73,14 @@ def gather(
     if len(comparison.unfinished) == len(comparison.rows):
         if not (out / "results.csv").exists():
             ReportFiles(out, sweeps).write("results.csv", csv_text(comparison, comparison.rows))
-        return Gathered(failure_lines(comparison), [])
+        return ReportOutcome(failure_lines(comparison), [])
 
     files, categories = ReportFiles(out, sweeps), comparison.by_category()
     files.write("results.csv", csv_text(comparison, comparison.rows))
     if categories:
         files.write("categories.csv", csv_text(comparison, categories))
     text_tables = tables(comparison, categories)
-    gathered = Gathered(failure_lines(comparison), findings(comparison))
+    gathered = ReportOutcome(failure_lines(comparison), findings(comparison))
     if title := sweeps[0].experiment.get("title"):
         say(f"\n{title}")
     for table in text_tables:
@@ -91,13 +91,13 @@ def gather(
     publishing = _publishing(gathered, folders, dict(baseline or {}), logger, out)
     with contextlib.nullcontext() if logger["mode"] == "disabled" else publishing:
         if page:
-            _draw(comparison, text_tables, files, for_paper, columns)
+            _write_page(comparison, text_tables, files, for_paper, columns)
             gathered.drawn = True
             say(f"\nResults: {out / 'results.csv'}\nReport:  {out / 'report.html'}")
     return gathered
 
 
-def salvage(sweep: Sweep) -> None:
+def write_partial_results(sweep: Sweep) -> None:
     """Write `results.csv` for the finished points of a sweep that was stopped.
 
     Do nothing if no point has finished, or if the sweep stopped before it wrote `sweep.json`.
@@ -109,7 +109,7 @@ def salvage(sweep: Sweep) -> None:
                 ReportFiles(sweep.folder, [sweep]).write("results.csv", csv_text(comparison, comparison.rows))
 
 
-def _draw(
+def _write_page(
     comparison: Comparison,
     text_tables: Sequence[TextTable],
     files: ReportFiles,
@@ -123,7 +123,7 @@ def _draw(
 
 
 @contextlib.contextmanager
-def _publishing(gathered: Gathered, *arguments: Any) -> Iterator[None]:
+def _publishing(gathered: ReportOutcome, *arguments: Any) -> Iterator[None]:
     """Call `publish(*arguments)` in a child process while the block runs, and record the outcome in `gathered`.
 
     W&B thus works while the page is drawn, and a crash in it cannot end this process.
@@ -149,7 +149,7 @@ def _publish(arguments: tuple[Any, ...]) -> str | None:
     return None
 
 
-def frame_of(folder: Path) -> "DataFrame":
+def results_frame(folder: Path) -> "DataFrame":
     """Return a folder's `results.csv` as a DataFrame, without writing anything.
 
     If jobs have finished points since the file was written, return what `noiseknob report` would write now.

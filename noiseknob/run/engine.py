@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from noiseknob.errors import NotFinite, PointError, UserError, one_line, out_of_memory
+from noiseknob.errors import NotFinite, PointError, UserError, is_out_of_memory, one_line
 from noiseknob.models.base import Generate, Model, Network, Size
 from noiseknob.plugins.members import Members, list_of
 from noiseknob.run.requests import SamplingOptions
-from noiseknob.sampling.loop import generators_of, item_noise, solve
-from noiseknob.sweeps.results import COMPILES
+from noiseknob.sampling.loop import make_generators, make_noise_source, solve
+from noiseknob.sweeps.results import COMPILE_WORKS
 
 T = TypeVar("T")
 Array = NDArray[Any]
@@ -37,7 +37,7 @@ class Compiler:
 
     Attributes:
         wanted: Whether to compile. The engine sets it before each batch.
-        outcome: None until compiling has been tried, and then `COMPILES` or the reason why it failed.
+        outcome: None until compiling has been tried, and then `COMPILE_WORKS` or the reason why it failed.
     """
 
     def __init__(self) -> None:
@@ -47,14 +47,14 @@ class Compiler:
     @property
     def on(self) -> bool:
         """Whether compiling is wanted and has not failed."""
-        return self.wanted and self.outcome in (None, COMPILES)
+        return self.wanted and self.outcome in (None, COMPILE_WORKS)
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a version of `function` that runs compiled while `on` is true. Each new shape compiles again."""
 
         @functools.cache
         def compiled() -> Callable[..., Any]:
-            use_node_cache()
+            use_per_node_compile_cache()
             return torch.compile(function, dynamic=False)
 
         @functools.wraps(function)
@@ -62,12 +62,12 @@ class Compiler:
             if not self.on:
                 return function(*arguments, **options)
             try:
-                output, outcome = compiled()(*arguments, **options), COMPILES
+                output, outcome = compiled()(*arguments, **options), COMPILE_WORKS
             except Exception as error:  # From torch, Triton, the C compiler or the cache's disk.
-                if out_of_memory(error):
+                if is_out_of_memory(error):
                     raise
                 outcome = _describe_compile_error(error)
-            if outcome != COMPILES:
+            if outcome != COMPILE_WORKS:
                 output = function(*arguments, **options)  # An error in the network itself is raised here, unchanged.
             self.outcome = outcome
             return output
@@ -75,7 +75,7 @@ class Compiler:
         return call
 
 
-def use_node_cache() -> None:
+def use_per_node_compile_cache() -> None:
     """Give this machine its own folder for torch's compile cache, unless the user has chosen a folder.
 
     Nodes that share one cache over NFS corrupt it, and TMPDIR may be on NFS. A user's choice is recognised by the value
@@ -171,7 +171,7 @@ class Engine(ABC):
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 cause = one_line(error)[:120]
         raise OutOfMemory(
@@ -249,7 +249,7 @@ class LoopEngine(Engine):
 
     def _sample_batch(self, seeds: Sequence[int], conditions: Sequence[Arrays], options: SamplingOptions) -> Array:
         plan = options.sampler.plan(options.schedule, self.network.prediction, self._levels)
-        noise = item_noise(seeds, self.network.latent_shape, self.device)
+        noise = make_noise_source(seeds, self.network.latent_shape, self.device)
         latents = solve(self._denoise, plan, _to_batch(conditions, self.device), noise).cpu().numpy()
         if not np.isfinite(latents).all():
             raise NotFinite("the latents are not finite; choose a milder schedule, or runtime.precision=float32")
@@ -290,7 +290,7 @@ class PipelineEngine(Engine):
         self._compilable = bool(denoisers)
 
     def _sample_batch(self, seeds: Sequence[int], conditions: Sequence[Any], options: SamplingOptions) -> Any:
-        outputs = self._generate(conditions, generators_of(seeds), options.schedule, options.sampler)
+        outputs = self._generate(conditions, make_generators(seeds), options.schedule, options.sampler)
         if len(outputs) != len(seeds):
             raise PointError(f"the pipeline gave {len(outputs)} outputs for {len(seeds)} inputs")
         return outputs

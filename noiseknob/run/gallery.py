@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from PIL import Image
 
-from noiseknob.analysis.changes import ItemKey, items_by_interest, items_of
+from noiseknob.analysis.changes import ItemKey, items_by_change, items_of
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row
 from noiseknob.errors import UserError, one_line
 from noiseknob.reports.examples import MAX_VIEWS, drawn_series, examples_of
 from noiseknob.run.point import Components, Point
-from noiseknob.sweeps.gallery import MAX_THUMBNAILS, SIDE, SavedView, Thumbnail, source_of, write_gallery
+from noiseknob.sweeps.gallery import MAX_THUMBNAILS, SIDE, SavedView, Thumbnail, dataset_hash, write_gallery
 from noiseknob.sweeps.sweep import Sweep
 from noiseknob.tasks.base import Task
 from noiseknob.tasks.drawing import Example, Panel, resized
@@ -25,7 +25,7 @@ def save_gallery(sweep: Sweep, components: Components) -> None:
     for on_input in (True, False):
         curves = drawn_series(comparison, on_input)
         points = {row: components.point(row.point.config) for series in curves for row in series.rows}
-        items = items_by_interest(curves)[:MAX_THUMBNAILS]
+        items = items_by_change(curves)[:MAX_THUMBNAILS]
         if on_input:
             thumbnails = _thumbnails(points, items)
             items = list(thumbnails)
@@ -57,7 +57,7 @@ def _thumbnail(row: Row, point: Point, id_: str) -> Thumbnail | None:
     image.thumbnail((SIDE, SIDE))
     shape = image.height, image.width
     truth = point.task.thumbnail(point.dataset.truth(id_), shape) if _shows_truth(point) else None
-    return Thumbnail(source_of(row.point), id_, np.asarray(image), width / image.width, truth)
+    return Thumbnail(dataset_hash(row.point), id_, np.asarray(image), width / image.width, truth)
 
 
 def _views(

@@ -8,7 +8,7 @@ from typing import Literal
 
 from noiseknob.errors import UserError
 from noiseknob.processes import cores
-from noiseknob.sweeps.results import COMPILES
+from noiseknob.sweeps.results import COMPILE_WORKS
 
 MAX_WORKERS = 256
 
@@ -34,7 +34,7 @@ def torch_is_cpu_only() -> bool:
 
 def compile_warning(outcome: str | None) -> str | None:
     """Return a warning for the `compile` entry of `point.json`, or None if compiling worked or was not tried."""
-    if outcome in (None, COMPILES):
+    if outcome in (None, COMPILE_WORKS):
         return None
     return (
         f"torch.compile failed ({outcome}), so sampling goes on without it, to the same results. "

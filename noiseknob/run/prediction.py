@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from noiseknob.datasets.listing import normal
-from noiseknob.datasets.photos import PhotoSet
+from noiseknob.datasets.photos import ImageDataset
 from noiseknob.errors import PointError, UserError
 from noiseknob.plugins.build import TARGET
 from noiseknob.run.planning import Paths, SweepConfig, check_sweep
 from noiseknob.run.point import Point
 from noiseknob.run.runner import DataCheck, Runner
-from noiseknob.sweeps.folder import claim
+from noiseknob.sweeps.folder import lock_folder
 from noiseknob.sweeps.results import results_of
 
-PREDICTING = ("evaluator=none",)  # The images have no labels, so the evaluator only holds the thresholds.
+PREDICT_OVERRIDES = ("evaluator=none",)  # The images have no labels, so the evaluator only holds the thresholds.
 
 
 class ImagePrediction(NamedTuple):
@@ -33,15 +33,15 @@ class ImagePrediction(NamedTuple):
     output: NDArray[Any] | None  # None for a blanked image.
 
 
-def photo_files(files: dict[str, str]) -> PhotoSet:
+def image_files(files: dict[str, str]) -> ImageDataset:
     """Return a data set of these files, given by name.
 
     An item's id is its name, as in `dataset=folder`, so that it seeds the same noise.
     """
-    return PhotoSet({normal(name): Path(file) for name, file in files.items()}, None)
+    return ImageDataset({normal(name): Path(file) for name, file in files.items()}, None)
 
 
-def save_photo(image: Any, folder: Path) -> tuple[str, Path]:
+def save_image(image: Any, folder: Path) -> tuple[str, Path]:
     """Return a name and a file for an input image. Raise UserError if it is a missing file or an invalid array.
 
     Args:
@@ -69,13 +69,13 @@ def save_photo(image: Any, folder: Path) -> tuple[str, Path]:
 def _with_images(config: dict[str, Any], images: Mapping[str, Path], runner: Runner) -> dict[str, Any]:
     """Return the config with these images as its data set. Raise UserError if its model does not take images."""
     files = {name: str(path.absolute()) for name, path in images.items()}
-    dataset = {TARGET: f"{__name__}.photo_files", "files": files, "haze": config["dataset"].get("haze", 0)}
+    dataset = {TARGET: f"{__name__}.image_files", "files": files, "haze": config["dataset"].get("haze", 0)}
     runtime = dict(config["runtime"])
     if len(images) == 1 and runtime.get("workers") is None:  # Starting another process would only add time.
         runtime |= {"workers": 1, "overlap": False}
     config = config | {"dataset": dataset, "runtime": runtime}
     if "image" not in runner.components.model(runner.components.normalise(config)["model"]).takes:
-        raise UserError(f"model={config['choices']['model']} takes no photos; choose one that does, or use `run`")
+        raise UserError(f"model={config['choices']['model']} takes no images; choose one that does, or use `run`")
     return config
 
 
@@ -100,7 +100,7 @@ def predictions(request: SweepConfig, images: Mapping[str, Path], runner: Runner
         paths = Paths(Path(folder), request.paths.cache)
         sweep = check_sweep(replace(request, points=configs, paths=paths, controls=False), runner.components)
         points = [runner.components.point(spec.config) for spec in sweep.points]
-        with claim(sweep), DataCheck(points) as data_check:
+        with lock_folder(sweep), DataCheck(points) as data_check:
             sweep.save()
             runner.run(sweep, sweep.points, data_check)
 

@@ -28,8 +28,8 @@ from noiseknob.run.pool import WorkerPool
 from noiseknob.run.requests import Job, Reply, Request, ScoreControls, ScoreItems, ScoreSet, TryCompile
 from noiseknob.run.worker import stored_result
 from noiseknob.store.keys import Item, score_key, set_score_key
-from noiseknob.sweeps.folder import freeze
-from noiseknob.sweeps.results import COMPILES
+from noiseknob.sweeps.folder import write_sweep_file
+from noiseknob.sweeps.results import COMPILE_WORKS
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 from noiseknob.sweeps.writer import ItemResult, PointWriter
 
@@ -61,7 +61,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
     def execute(self, sweep: Sweep, launcher: PointLauncher | None) -> None:
         """Freeze a checked sweep in the folder that the caller has claimed, and run its points."""
         with DataCheck([self.components.point(spec.config) for spec in sweep.points]) as data_check:
-            freeze(sweep, lambda spec: keys_of(self.components.point(spec.config)).made_from())
+            write_sweep_file(sweep, lambda spec: keys_of(self.components.point(spec.config)).made_from())
             remember(sweep.folder)
             if launcher:
                 launcher.launch(sweep, self)
@@ -265,7 +265,7 @@ class PointRun:
     def _record(self, reply: Reply) -> Any:
         self._work.update(reply.work)
         self._device = reply.device or self._device
-        if self._compile in (None, COMPILES):  # One worker's failure outweighs the others' success.
+        if self._compile in (None, COMPILE_WORKS):  # One worker's failure outweighs the others' success.
             self._compile = reply.compile or self._compile
         return reply.value
 

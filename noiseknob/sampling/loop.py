@@ -12,7 +12,7 @@ from noiseknob.sampling.plan import Step
 Denoise = Callable[[Tensor, Tensor, Any, Tensor], Tensor]  # Takes x, t, the condition and the previous x0.
 
 
-def generators_of(seeds: Sequence[int]) -> list[torch.Generator]:
+def make_generators(seeds: Sequence[int]) -> list[torch.Generator]:
     """Return a random generator for each seed.
 
     They are on the CPU, so that a sample's noise depends on neither its batch nor the device.
@@ -20,9 +20,11 @@ def generators_of(seeds: Sequence[int]) -> list[torch.Generator]:
     return [torch.Generator().manual_seed(seed) for seed in seeds]
 
 
-def item_noise(seeds: Sequence[int], shape: Sequence[int], device: torch.device | str = "cpu") -> Callable[[], Tensor]:
+def make_noise_source(
+    seeds: Sequence[int], shape: Sequence[int], device: torch.device | str = "cpu"
+) -> Callable[[], Tensor]:
     """Return a function that draws Gaussian noise of the shape (len(seeds), *shape), each row from its own seed."""
-    generators = generators_of(seeds)
+    generators = make_generators(seeds)
     return lambda: torch.cat([torch.randn((1, *shape), generator=generator) for generator in generators]).to(device)
 
 

@@ -172,7 +172,7 @@ def simultaneous_differences(
     return [widened(single, deviation) for single, deviation in zip(singles, deviations.tolist(), strict=True)]
 
 
-def detectable(single: Interval, band: Interval | None = None) -> float:
+def detectable_gain(single: Interval, band: Interval | None = None) -> float:
     """Return the smallest gain that these units would detect 80% of the time.
 
     That is 2.8 standard errors of the interval `single`, or more if the test uses the wider simultaneous `band`.

@@ -122,7 +122,7 @@ def frechet(samples: FeatureSet, reference: FeatureSet) -> SetScore:
     return SetScore(float(shift @ shift + (sample_root**2).sum() + (reference_root**2).sum() - 2 * cross_term))
 
 
-def against_reference(samples: FeatureSet, reference: FeatureSet) -> dict[str, SetScore]:
+def reference_metrics(samples: FeatureSet, reference: FeatureSet) -> dict[str, SetScore]:
     """Return `kid`, `precision`, `recall`, `density` and `coverage` of the samples against the reference set.
 
     The last four use the ball around each image that reaches to its k-th neighbour (Naeem et al., arXiv:2002.09797).

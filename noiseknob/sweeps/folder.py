@@ -35,7 +35,7 @@ def _make_writable_folder(key: str, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(sweep: Sweep) -> Iterator[None]:
+def lock_folder(sweep: Sweep) -> Iterator[None]:
     """Create the store and the sweep's folder, and lock the folder against other commands.
 
     Raises:
@@ -95,7 +95,7 @@ def is_made_from(recorded: Mapping[str, Any] | None, current: Mapping[str, Any])
     return recorded is not None and all(current.get(name) == value for name, value in recorded.items())
 
 
-def freeze(sweep: Sweep, made_from: Callable[[PointSpec], Any]) -> None:
+def write_sweep_file(sweep: Sweep, made_from: Callable[[PointSpec], Any]) -> None:
     """Write `sweep.json`, after moving any different sweep in the folder to `replaced/`.
 
     A sweep with the same points, made from the same files, is resumed under its earlier id. Old error files and

@@ -48,7 +48,7 @@ class SavedView(NamedTuple):
     summary: str
 
 
-def source_of(point: PointSpec) -> str:
+def dataset_hash(point: PointSpec) -> str:
     """Return a hash of the point's data set, without the keys that select items or add haze."""
     return digest({key: value for key, value in point.config["dataset"].items() if key not in SELECTION_KEYS})
 

@@ -21,7 +21,7 @@ from noiseknob.stats.metrics import Floats, SetScore
 from noiseknob.store.codec import unpack, unpack_set_scores
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 
-COMPILES = "works"  # The `compile` entry of point.json. Any other text is the cause of a failure.
+COMPILE_WORKS = "works"  # The `compile` entry of point.json. Any other text is the cause of a failure.
 _DESCRIPTIVE_COLUMNS = ("id", "group", "category", "image_id", "file", "judge")
 
 

@@ -11,7 +11,7 @@ from noiseknob.errors import UserError
 from noiseknob.run.planning import SweepConfig, check_sweep
 from noiseknob.run.runner import Runner
 from noiseknob.stats.metrics import Metric
-from noiseknob.sweeps.folder import claim, move_sweep_to_replaced
+from noiseknob.sweeps.folder import lock_folder, move_sweep_to_replaced
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 from noiseknob.tune.grid import LAM, Config, Grid, config_of
@@ -168,7 +168,7 @@ def tune(request: SweepConfig, metric_name: str | None, passes: int | None, runn
     search = Search(request, grid.settings(), metric, runner)
     _report_sweep(request, [grid.baseline()], grid, runner)  # Fails now if there are too few items to split.
 
-    with claim(requested):
+    with lock_folder(requested):
         move_sweep_to_replaced(requested.folder)
         winner, without_lam = _choose(search, grid)
         chosen = [config_of(search.points[name]) for name in (without_lam, winner) if name]

@@ -23,7 +23,7 @@ from noiseknob.datasets.coco import coco
 from noiseknob.models.ldmseg.network import LATENT_SCALE, build_decoder, build_unet, read_checkpoint
 from noiseknob.models.pixels import square_pixels
 from noiseknob.tasks.segmentation.matching import overlaps
-from noiseknob.tasks.segmentation.panoptic import official_counts
+from noiseknob.tasks.segmentation.panoptic import panopticapi_counts
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.float16 if DEVICE.type == "cuda" else torch.float32
@@ -127,7 +127,7 @@ def ldmseg(checkpoint: str, base: str, side: int, root: str, points: Points, off
                 ids, images, model.sample(images, stock_scheduler(lam), steps, clock), strict=True
             ):
                 truth, predicted = data.truth(id_), model.id_map(latents, image.shape[:2], on_host=official)
-                official_counts(truth, unlabelled(predicted), overlaps(truth.ids, predicted).first)
+                panopticapi_counts(truth, unlabelled(predicted), overlaps(truth.ids, predicted).first)
     return clock.figures(len(data.ids()))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from noiseknob.datasets.base import IdMap, Picture, present
-from noiseknob.datasets.images import id_colours
+from noiseknob.datasets.images import ids_to_image
 
 ROWS, COLS = 480, 640
 DISTINCT = 100  # Larger sets repeat this many files as hard links, which take as long to read.
@@ -34,7 +34,7 @@ def segmentation(number: int, jitter: int = 0) -> IdMap:
 def image(number: int) -> Picture:
     """Return an input image: `segmentation(number)` in colours, with noise."""
     noise = np.random.default_rng(number).integers(0, 32, (ROWS, COLS, 3), np.uint8)
-    return np.asarray(id_colours(segmentation(number))) // 8 * 7 + noise
+    return np.asarray(ids_to_image(segmentation(number))) // 8 * 7 + noise
 
 
 def panoptic_set(path: Path, count: int, jitter: int = 0) -> Path:
@@ -46,7 +46,7 @@ def panoptic_set(path: Path, count: int, jitter: int = 0) -> Path:
     for number in range(count):
         if number < DISTINCT:
             ids = segmentation(number, jitter)
-            id_colours(ids).save(pngs / f"{number:06d}.png")
+            ids_to_image(ids).save(pngs / f"{number:06d}.png")
             areas = {id_: int((ids == id_).sum()) for id_ in present(ids)}
             listed.append([{"id": i, "category_id": i % 133, "iscrowd": 0, "area": area} for i, area in areas.items()])
         else:

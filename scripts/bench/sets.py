@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from noiseknob.stats.sets import FeatureSet, against_reference, frechet, vendi
+from noiseknob.stats.sets import FeatureSet, frechet, reference_metrics, vendi
 from scripts.bench.timing import Bench
 
 WIDTH, K = 1024, 5
@@ -17,7 +17,7 @@ def sets(bench: Bench) -> Iterator[str]:
     features = np.random.default_rng(0).standard_normal((2, count, WIDTH), np.float32)
     began, began_cpu = time.perf_counter(), time.process_time()
     samples, reference = (FeatureSet(rows, K) for rows in features)
-    against_reference(samples, reference)
+    reference_metrics(samples, reference)
     frechet(samples, reference)
     vendi(samples)
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -15,7 +15,7 @@ from noiseknob.errors import NotFinite
 from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import LDMSeg
 from noiseknob.run.engine import LoopEngine
-from noiseknob.run.placement import COMPILES, Runtime
+from noiseknob.run.placement import COMPILE_WORKS, Runtime
 from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
@@ -66,7 +66,7 @@ def unet(bench: Bench) -> Iterator[Row]:
             f"{rate_of(best):.3g} image-steps a second, so Table 1 in {hours:.2g} hours. "
             f"Compiling: {compiling.facts['seconds']:.0f} s"
         )
-        if outcome != COMPILES:
+        if outcome != COMPILE_WORKS:
             measured = f"Compiling failed ({outcome}), so the rows below are not compiled either"
         yield Row("LDMSeg's UNet, compiled", "500 a second on an H100", measured)
         work = f"{ten_name}, against one of {steps}"

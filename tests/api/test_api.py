@@ -205,7 +205,7 @@ def test_a_second_predict_loads_nothing_again_unless_the_weights_change(photo, m
         (np.zeros((3, 8, 8), np.uint8), {}, "rows, cols, 3"),
         (None, {"schedule.lam": [1, 2]}, "one value"),
         (None, {"dataset": "coco"}, "dataset"),
-        (None, {"model": "sd15"}, "takes no photos"),
+        (None, {"model": "sd15"}, "takes no images"),
     ],
 )
 def test_predict_refuses(photo, given, settings, word):

@@ -12,7 +12,7 @@ import pytest
 from conftest import PLUGINS, QUICK, ROOT, stored_keys
 
 from noiseknob.config.secrets import without_secrets
-from noiseknob.sweeps.folder import claim
+from noiseknob.sweeps.folder import lock_folder
 from noiseknob.sweeps.sweep import Sweep
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -34,7 +34,7 @@ def test_ls_shows_when_what_state_and_best(cli, run):
         shutil.copytree(good.folder, f"outputs/day/{name}")
     shutil.rmtree(Path("outputs/day/stopped/points", good.point(1).name))
     Path("outputs/day/damaged/sweep.json").write_text("{")
-    with claim(Sweep.open(Path("outputs/day/running"))):
+    with lock_folder(Sweep.open(Path("outputs/day/running"))):
         listing = cli("ls")
 
     line, (best, lam) = line_of(listing, "out0"), max(zip(good.column("pq"), good.column("schedule.lam"), strict=True))

@@ -135,7 +135,7 @@ def test_experiments_run_on_mini_without_published_figures(run, name, points):
             "verify",
             "pq",
             [51.7, 51.7, 52.7, 52.7, 51.7, None],
-            ["less float32", "apply=x0 changes", "sampling error", "-hours", "ensemble=10"],
+            ["minus float32", "apply=x0 changes", "sampling error", "-hours", "ensemble=10"],
         ),
     ],
 )

@@ -15,7 +15,7 @@ from samples import ROWS, edit_json, resave, scene, write_coco, write_folder
 from noiseknob.datasets.ade20k import ade20k
 from noiseknob.datasets.folder import folder
 from noiseknob.datasets.haze import add_haze
-from noiseknob.datasets.images import id_colours, read_photo
+from noiseknob.datasets.images import ids_to_image, read_image
 
 pytestmark = pytest.mark.usefixtures("no_page")
 JSON, PNGS = "annotations/panoptic_val2017.json", "annotations/panoptic_val2017"
@@ -78,7 +78,7 @@ COCO_FORMS = {
 FOLDER_FORMS = {
     "a link to the folder above": lambda root: (root / "images/all").symlink_to(root),
     "RGBA photos": lambda root: resave(root / "images", lambda image: image.convert("RGBA")),
-    "RGB labels": lambda root: resave(root / "labels", lambda image: id_colours(np.asarray(image, np.uint32) * 999)),
+    "RGB labels": lambda root: resave(root / "labels", lambda image: ids_to_image(np.asarray(image, np.uint32) * 999)),
     "RGBA labels": lambda root: resave(root / "labels", lambda image: image.convert("RGBA")),
     "16-bit labels": lambda root: resave(
         root / "labels", lambda image: Image.fromarray(np.asarray(image, np.uint16) * 256)
@@ -115,7 +115,7 @@ def test_saved_forms_give_the_clean_result(run, tmp_path, kind, form):
 def test_image_modes_give_the_same_pixels(tmp_path, name, save):
     grey = Image.fromarray(scene(0)[0]).convert("L")
     save(grey).save(tmp_path / name, **{"quality": 100} if name.endswith("jpg") else {})
-    difference = read_photo(tmp_path / name).astype(int) - np.asarray(grey)[..., None]
+    difference = read_image(tmp_path / name).astype(int) - np.asarray(grey)[..., None]
     assert difference.shape == (ROWS, 64, 3)
     assert np.abs(difference).max() <= 2 * name.endswith("jpg")
 
@@ -246,7 +246,7 @@ def test_ade20k_forms_agree(run, tiny, challenge):
         truth = archives.truth(name)
         assert all(np.array_equal(truth.ids == id_, m) for id_, m in zip(truth.segments, masks, strict=True))
         assert np.array_equal(truth.ids != 0, np.any(masks, 0))
-        id_colours(truth.ids.astype(np.uint32) * 9973).save(root / f"ade20k_panoptic_val/{name[:-4]}.png")
+        ids_to_image(truth.ids.astype(np.uint32) * 9973).save(root / f"ade20k_panoptic_val/{name[:-4]}.png")
         listed = [{"id": id_ * 9973, "category_id": 0, "iscrowd": 0} for id_ in truth.segments]
         document["images"].append({"id": name[:-4], "file_name": name})
         document["annotations"].append(

@@ -11,7 +11,7 @@ from samples import ROWS, edit_json, resave, scene, write_coco, write_folder
 
 from noiseknob.datasets.coco import coco
 from noiseknob.datasets.folder import folder
-from noiseknob.datasets.images import id_colours
+from noiseknob.datasets.images import ids_to_image
 from noiseknob.errors import UserError
 from noiseknob.files import digest, digest_path
 
@@ -76,7 +76,7 @@ def test_255_among_small_ids_is_void_in_every_image(tmp_path, save):
 def test_255_is_a_segment_in_masks_colours_and_long_runs_of_ids(tmp_path):
     assert segment_counts(folder(write_labels(tmp_path / "masks", [stripes(0, 255), stripes(0, 0)]))) == [1, 0]
     colours = [stripes(0, 0xFFFFFF, 0xFF, 0xFF00), stripes(0, 0xFF)]
-    assert segment_counts(folder(write_labels(tmp_path / "colours", colours, id_colours))) == [3, 1]
+    assert segment_counts(folder(write_labels(tmp_path / "colours", colours, ids_to_image))) == [3, 1]
     write_labels(tmp_path / "cells", [stripes(*range(301))], lambda ids: Image.fromarray(ids.astype(np.uint16)))
     assert segment_counts(folder(tmp_path / "cells")) == [300]
 
@@ -118,7 +118,7 @@ def test_files_beyond_the_survey_follow_its_outcome_or_are_asked_about(tmp_path,
 )
 def test_label_files_that_hold_no_ids_are_named(run, tmp_path, spoil, words):
     root = write_folder(tmp_path / "data")
-    spoil(id_colours(scene(1)[1].astype(np.uint32) * 1_777_777), root / "labels/1.png")
+    spoil(ids_to_image(scene(1)[1].astype(np.uint32) * 1_777_777), root / "labels/1.png")
     run("dataset=folder", "dataset.root=data", ok=False).refused("labels/1.png", words)
 
 
@@ -294,7 +294,7 @@ def test_cityscapes_is_read_as_its_own_converter_reads_it(tmp_path):
 
     path, base = tmp_path / "gtFine/cityscapes_panoptic_val.json", "ulm_000003_000019"
     path.with_suffix("").mkdir()
-    id_colours(truth.ids).save(path.with_suffix("") / f"{base}_gtFine_panoptic.png")
+    ids_to_image(truth.ids).save(path.with_suffix("") / f"{base}_gtFine_panoptic.png")
     listed = [{"id": id_, "category_id": 1} for id_ in truth.segments]
     annotation = {"image_id": base, "file_name": f"{base}_gtFine_panoptic.png", "segments_info": listed}
     image = {"id": base, "file_name": f"{base}_gtFine_leftImg8bit.png"}

@@ -12,13 +12,13 @@ from PIL import Image
 from safetensors.torch import load_file
 from tiny_ldmseg import SIDE, plain_unet, save_ldmseg
 
-from noiseknob.datasets.images import read_ids, read_photo
+from noiseknob.datasets.images import read_ids, read_image
 from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import LDMSeg
 from noiseknob.models.ldmseg.network import build_decoder, build_unet
 from noiseknob.models.masks import Masks
 from noiseknob.models.pixels import square_pixels
-from noiseknob.models.unet import tune_layout
+from noiseknob.models.unet import optimize_for_cuda
 from noiseknob.run.engine import LoopEngine
 from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.plan import Sampler
@@ -64,7 +64,7 @@ def sampled(engine, conditions, schedule, steps=50):
 
 def test_latents_are_the_official_ones(reference, folder):
     expected, engine = load_file(folder / "tensors.safetensors"), engine_of(folder)
-    photos = [read_photo(path) for path in sorted((reference / "coco/val2017").iterdir())]
+    photos = [read_image(path) for path in sorted((reference / "coco/val2017").iterdir())]
     pixels = torch.cat([square_pixels(photo, 128, engine.device) for photo in photos])
     torch.testing.assert_close((pixels + 1) / 2, expected["image"], atol=1e-6, rtol=0)
     conditions = np.stack([engine.encode(photo)["condition"] for photo in photos])
@@ -117,7 +117,7 @@ def plain_ids(folder, latents, size, count_th):
 def test_sampling_follows_the_published_recipe(made, lam, gpu_layout):
     engine, photo = engine_of(made.folder, side=SIDE), an_input_image()
     if gpu_layout:
-        tune_layout(engine.loaded.unet)
+        optimize_for_cuda(engine.loaded.unet)
     latents = sampled(engine, [engine.encode(photo)["condition"]] * 2, Schedule(lam=lam), 10)
     expected = plain_latents(made.folder, photo, lam, 10).numpy()
     assert np.abs(latents - expected).max() <= 1e-4 * np.abs(expected).max()
@@ -153,7 +153,7 @@ def test_the_trainers_best_model_opens(run, made, tmp_path, module):
 
 def test_the_gpu_layout_computes_the_same(folder):
     expected, engine = load_file(folder / "tensors.safetensors"), engine_of(folder)
-    tune_layout(engine.loaded.unet)
+    optimize_for_cuda(engine.loaded.unet)
     official = expected["final_latents/lam_1.3"].numpy()
     assert (
         np.abs(sampled(engine, expected["image_latents"], RUNS["lam_1.3"]) - official).max()

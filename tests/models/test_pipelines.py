@@ -16,7 +16,7 @@ from tiny_sd import save_pipeline
 import noiseknob
 from noiseknob.models.pipelines.cpu import optimize_for_cpu
 from noiseknob.models.pipelines.model import Marigold
-from noiseknob.sampling.loop import generators_of
+from noiseknob.sampling.loop import make_generators
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 
@@ -173,7 +173,7 @@ def test_marigold_is_the_stock_pipeline_on_images_of_any_size():
     loaded, pipe = Marigold(str(saved("marigold"))).load(torch.device("cpu"), torch.float32), stock(saved("marigold"))
     depths = []
     for lam in (1, 1.2):
-        depths.append(loaded.generate(photos, generators_of([42] * 3), Schedule("model", lam), Sampler(4)))
+        depths.append(loaded.generate(photos, make_generators([42] * 3), Schedule("model", lam), Sampler(4)))
         if lam != 1:
             pipe.scheduler = noiseknob.rescale(pipe.scheduler, lam)
         for photo, depth in zip(photos, depths[-1], strict=True):

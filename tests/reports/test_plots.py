@@ -179,4 +179,4 @@ def test_an_overlay_tints_each_segment_and_leaves_void_grey():
 def test_the_page_of_a_sweep_needs_neither_matplotlib_nor_the_runner():
     script = "import sys, noiseknob.reports.page; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not [name for name in modules if name.startswith(("matplotlib", "torch", "noiseknob.execution"))]
+    assert not [name for name in modules if name.startswith(("matplotlib", "torch", "noiseknob.run"))]

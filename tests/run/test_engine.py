@@ -13,7 +13,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from noiseknob.errors import PointError, UserError
 from noiseknob.models.base import Model
-from noiseknob.run.engine import LoopEngine, PipelineEngine, use_node_cache
+from noiseknob.run.engine import LoopEngine, PipelineEngine, use_per_node_compile_cache
 from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
@@ -216,8 +216,8 @@ def test_a_pipeline_without_a_denoiser_refuses_to_compile():
 @pytest.mark.parametrize("inherited", ["", "login-node"])
 def test_each_node_has_its_own_compile_cache_unless_the_user_chose_one(monkeypatch, tmp_path, inherited):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{default_cache_dir()}/{inherited}")  # As torch's import leaves it.
-    use_node_cache()
+    use_per_node_compile_cache()
     assert cache_dir() == f"{default_cache_dir()}{os.sep}{socket.gethostname()}"
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    use_node_cache()
+    use_per_node_compile_cache()
     assert cache_dir() == str(tmp_path)

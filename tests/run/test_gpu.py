@@ -15,7 +15,7 @@ from noiseknob.models.base import Model
 from noiseknob.models.ldmseg.model import LDMSeg
 from noiseknob.models.pipelines.model import Diffusers
 from noiseknob.models.sd.model import StableDiffusion
-from noiseknob.models.unet import tune_layout
+from noiseknob.models.unet import optimize_for_cuda
 from noiseknob.run.engine import LoopEngine, PipelineEngine
 from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.plan import Sampler
@@ -83,7 +83,7 @@ def test_compiled_sampling_is_equal_and_compiles_once(models, name):
     engine = engine_of(model, DEVICE)
     eager = samples(model, engine)
     if not (GPU or model.is_pipeline):
-        tune_layout(engine.loaded.unet)
+        optimize_for_cuda(engine.loaded.unet)
     torch.compiler.reset()
     counters.clear()
     compiled = samples(model, engine, compile_=True)

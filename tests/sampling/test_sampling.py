@@ -5,7 +5,7 @@ import pytest
 import torch
 from diffusers import DDIMScheduler
 
-from noiseknob.sampling.loop import item_noise, solve
+from noiseknob.sampling.loop import make_noise_source, solve
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES, scaled_linear
@@ -26,7 +26,7 @@ def gaussian(x, t, condition, x0_prev):
 
 
 def noise_of(sampler, ids):
-    return item_noise([sampler.seed_of(id_) for id_ in ids], SHAPE)
+    return make_noise_source([sampler.seed_of(id_) for id_ in ids], SHAPE)
 
 
 def sample(denoise, schedule, sampler=Sampler(), ids=("a", "b"), prediction="epsilon"):  # noqa: B008

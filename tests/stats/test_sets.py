@@ -6,14 +6,14 @@ import pytest
 
 from noiseknob.stats import sets
 from noiseknob.stats.metrics import SetScore
-from noiseknob.stats.sets import FeatureSet, against_reference, frechet, set_difference, vendi
+from noiseknob.stats.sets import FeatureSet, frechet, reference_metrics, set_difference, vendi
 
 WIDTH, K = 12, 5
 
 
 def scores(samples, reference, k=K):
     samples, reference = FeatureSet(samples, k), FeatureSet(reference, k)
-    return against_reference(samples, reference) | {"fd": frechet(samples, reference), "vendi": vendi(samples)}
+    return reference_metrics(samples, reference) | {"fd": frechet(samples, reference), "vendi": vendi(samples)}
 
 
 @pytest.mark.parametrize(("count", "real_count", "k"), [(150, 150, 5), (65, 200, 3), (129, 40, 1)])
@@ -143,7 +143,7 @@ def coverage(prompts, each, real_count, correlation, spread, shift, references):
             pair = [FeatureSet(x, K) for x in paired_features(rng, prompts, each, correlation, spread, shift)[:2]]
             fresh = FeatureSet(rng.normal(size=(real_count, WIDTH)), K)
             for reference, names in ((fresh, ["kid"]), (given, ["precision", "density"])):
-                baseline, point = (against_reference(side, reference) for side in pair)
+                baseline, point = (reference_metrics(side, reference) for side in pair)
                 for name in names:
                     interval = set_difference(point[name], baseline[name], groups)
                     if not math.isnan(interval.low):

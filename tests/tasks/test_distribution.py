@@ -9,7 +9,7 @@ from conftest import stored_keys
 from PIL import Image
 from tiny_pipelines import saved
 
-from noiseknob.stats.sets import FeatureSet, against_reference, frechet, vendi
+from noiseknob.stats.sets import FeatureSet, frechet, reference_metrics, vendi
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -36,7 +36,7 @@ def scored(run, draws):
 def assert_scores_of(result, point, real, network=None):
     pictures = sorted((result.point(point) / "images").iterdir())
     samples, real = (FeatureSet(tiny_dino.features(paths, network), 5) for paths in (pictures, real))
-    expected = against_reference(samples, real) | {"fd": frechet(samples, real), "vendi": vendi(samples)}
+    expected = reference_metrics(samples, real) | {"fd": frechet(samples, real), "vendi": vendi(samples)}
     for name, score in expected.items():
         assert result.column(name)[point] == (score.value and pytest.approx(score.value, rel=1e-3, abs=1e-5))
 

@@ -14,7 +14,7 @@ from PIL import Image
 from pycocotools import mask
 from samples import edit_json, resave, write_folder
 
-from noiseknob.datasets.images import id_colours, read_ids
+from noiseknob.datasets.images import ids_to_image, read_ids
 from noiseknob.processes import cores
 from noiseknob.tasks.base import ExportedItems
 from noiseknob.tasks.segmentation.export import write_predictions
@@ -33,7 +33,7 @@ def test_pngs_and_masks_are_those_of_pillow_and_pycocotools(tmp_path):
     for ids, annotation in zip(
         maps, json.loads((tmp_path / "predictions.json").read_text())["annotations"], strict=True
     ):
-        assert np.array_equal(Image.open(tmp_path / "predictions" / annotation["file_name"]), id_colours(ids))
+        assert np.array_equal(Image.open(tmp_path / "predictions" / annotation["file_name"]), ids_to_image(ids))
         assert [segment["id"] for segment in annotation["segments_info"]] == np.unique(ids[ids != 0]).tolist()
         for segment in annotation["segments_info"]:
             rle = mask.encode(np.asfortranarray(ids == segment["id"], np.uint8))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from conftest import completion, respond
 
-from noiseknob.datasets.images import read_photo
+from noiseknob.datasets.images import read_image
 from noiseknob.tasks.generation.judges.remote import parse_score
 from noiseknob.tasks.generation.vqascore import QUESTION, VQAScore
 
@@ -138,7 +138,7 @@ def test_a_real_judge_prefers_each_images_own_prompt(reference):
     own, swapped = (
         [
             evaluator.backend.ask_yes_no(
-                read_photo(reference / "drawbench" / row["file"]), QUESTION.format(**rows[number - shift])
+                read_image(reference / "drawbench" / row["file"]), QUESTION.format(**rows[number - shift])
             ).score
             for number, row in enumerate(rows)
         ]

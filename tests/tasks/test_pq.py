@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from noiseknob.datasets.images import id_colours, read_ids
+from noiseknob.datasets.images import ids_to_image, read_ids
 from noiseknob.tasks.segmentation.matching import overlaps
 
 SETS = ["identical", "empty", "merged", "mixed", "on_void_and_crowd", "shifted", "split", "spurious"]
@@ -45,7 +45,7 @@ def write_set(path, maps, rng, crowds):
     path.with_suffix("").mkdir()
     annotations = []
     for number, ids in enumerate(maps):
-        id_colours(ids).save(path.with_suffix("") / f"{number}.png")
+        ids_to_image(ids).save(path.with_suffix("") / f"{number}.png")
         segments = [
             {
                 "id": int(id_),
@@ -222,7 +222,7 @@ def test_overlaps_of_colour_pngs_count_every_pair_of_ids(shape):
     for ids in (first, second):  # Ids that differ in one channel alone, or by a shift of one.
         places = rng.integers(ids.size, size=40) % 200 - 100
         ids.flat[places % ids.size] = rng.choice([1, 0x100, 0x10000, 0x10101, 0xFFFFFF], 40)
-    id_colours(first).save("first.png")
-    id_colours(second).save("second.png")
+    ids_to_image(first).save("first.png")
+    ids_to_image(second).save("second.png")
     counted = Counter(zip(first.ravel().tolist(), second.ravel().tolist(), strict=True))
     assert overlaps(read_ids(Path("first.png")), read_ids(Path("second.png"))).pairs == counted

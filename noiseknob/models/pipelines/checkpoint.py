@@ -9,7 +9,7 @@ import torch
 from diffusers.loaders.single_file_utils import fetch_diffusers_config, infer_diffusers_model_type
 
 from noiseknob.errors import UserError, one_line
-from noiseknob.hub import PICKLED
+from noiseknob.hub import UNSAFE_PICKLE_MESSAGE
 
 
 def read_weights(key: str, path: Path) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def read_weights(key: str, path: Path) -> dict[str, Any]:
         weights = torch.load(path, map_location="cpu", weights_only=True)
         return dict(weights.get("state_dict", weights))
     except pickle.UnpicklingError as error:
-        raise UserError(f"{key}={path} {PICKLED}") from error
+        raise UserError(f"{key}={path} {UNSAFE_PICKLE_MESSAGE}") from error
     except Exception as error:  # Each file format raises its own exception types.
         raise UserError(f"{key}={path} cannot be read ({one_line(error)[:200]}); download it again") from error
 

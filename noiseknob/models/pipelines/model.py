@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from noiseknob.errors import UserError, require
+from noiseknob.errors import UserError, require_package
 from noiseknob.files import digest_path, read_json
 from noiseknob.models.base import NOTHING, check_image_size
 from noiseknob.models.pipelines.checks import (
@@ -142,7 +142,7 @@ class Diffusers(PipelineModel):
     def check(self, fetch: bool) -> None:
         super().check(fetch)
         if self.lora:
-            require("peft", "text", "model.lora")
+            require_package("peft", "text", "model.lora")
             locate_lora(self.lora, fetch)
 
     def accepts(self, takes: str, schedule: Schedule, sampler: Sampler) -> None:

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from noiseknob.errors import NotFinite, UserError, one_line, out_of_memory
+from noiseknob.errors import NotFinite, UserError, is_out_of_memory, one_line
 from noiseknob.models.pipelines.checks import (
     call_parameters,
     check_settings,
@@ -141,7 +141,7 @@ class PipelineRunner:
         except KnobError as error:
             raise UserError(f"{self.name} cannot be sampled: {error}") from error
         except Exception as error:  # Pipelines raise many exception types for bad arguments.
-            if (batch and batch.steps_taken) or isinstance(error, UserError) or out_of_memory(error):
+            if (batch and batch.steps_taken) or isinstance(error, UserError) or is_out_of_memory(error):
                 raise
             raise UserError(f"{self.name} cannot start ({one_line(error)[:300]}); {self._hint(sampler)}") from error
         if not batch.steps_taken:

@@ -9,7 +9,7 @@ from typing import Any
 
 from noiseknob.errors import PointError, UserError
 from noiseknob.files import digest_path, read_json
-from noiseknob.hub import cached_snapshot, component_digest, preferred_weights, reaching_hub, weight_files
+from noiseknob.hub import cached_snapshot, component_digest, hub_errors, preferred_weights, weight_files
 from noiseknob.processes import Child
 
 INDEX = "model_index.json"
@@ -174,7 +174,7 @@ def fetch_pipeline(key: str, name: str, with_weights: bool = True) -> Path:
     """
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
-    with reaching_hub(key, name, _download_command(name, with_weights)):
+    with hub_errors(key, name, _download_command(name, with_weights)):
         files = [Path(file) for file in list_repo_files(name)]
         if Path(INDEX) not in files:
             raise UserError(f"{key}={name} has no {INDEX}: name a diffusers pipeline, or download its checkpoint file")
@@ -239,7 +239,7 @@ def _locate_hub_lora(name: str, repository: str, file: str, fetch: bool) -> Path
         return _single_lora_file(name, folder.iterdir())
     if not fetch:
         raise UserError(f"model.lora={name} is not on disk: check the name, or run `hf download {repository} {file}`")
-    with reaching_hub("model.lora", name, f"hf download {repository} {file}"):
+    with hub_errors("model.lora", name, f"hf download {repository} {file}"):
         file = file or _single_lora_file(name, map(Path, list_repo_files(repository))).as_posix()
         return Path(hf_hub_download(repository, file))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
-from noiseknob.hub import HubFiles, component_digest, folder_of
+from noiseknob.hub import HubFiles, component_digest, local_folder
 from noiseknob.models.base import Fingerprint, check_image_size
 from noiseknob.models.pipelines.source import INDEX, PipelineSource
 from noiseknob.models.prompts import TokenLimits
@@ -30,7 +30,7 @@ BASE = HubFiles(
         "unet/diffusion_pytorch_model*",
         "vae/diffusion_pytorch_model*",
     ),
-    for_files=", or choose model=diffusers",
+    file_hint=", or choose model=diffusers",
 )
 _COMPONENTS = {"unet", "vae", "text_encoder", "tokenizer", "scheduler", "safety_checker", "feature_extractor"}
 _COMPONENTS |= {"image_encoder"}  # It is unused without an IP-Adapter.
@@ -73,7 +73,7 @@ class StableDiffusion:
     def check(self, fetch: bool) -> None:
         hint = "choose model=diffusers, or use noiseknob.rescale on that model's own pipeline"
         # Check the architecture first, or `locate` would report another kind of pipeline as missing its UNet.
-        if (on_disk := folder_of(self.base)) and (on_disk / INDEX).is_file():
+        if (on_disk := local_folder(self.base)) and (on_disk / INDEX).is_file():
             self._check_architecture(on_disk, hint)
         base = BASE.locate(self.base, fetch)
         self._check_architecture(base, hint)

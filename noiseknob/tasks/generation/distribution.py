@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from noiseknob.datasets.base import Picture
-from noiseknob.datasets.images import opened, read_photo
+from noiseknob.datasets.images import open_image, read_image
 from noiseknob.datasets.listing import Listing
 from noiseknob.errors import UserError
 from noiseknob.files import changed_error, digest_path, home
@@ -81,7 +81,7 @@ class ReferenceFolder:
     def read(self, index: int) -> Picture:
         """Return the image at this index of `hashes`. Raise an error if its file has changed since it was hashed."""
         file_hash, path = self._files[index]
-        image = read_photo(path, upright=True)
+        image = read_image(path, upright=True)
         if digest_path(path) != file_hash:
             raise changed_error(path)
         return image
@@ -93,14 +93,14 @@ def _check_images(paths: list[Path]) -> None:
     This runs on every command, so PNG and JPEG files are checked without decoding all their pixels.
     """
     for path in paths:
-        with opened(path) as image:
+        with open_image(path) as image:
             if image.format == "PNG":
                 image.verify()
             elif image.format == "JPEG":
                 image.draft(None, (1, 1))
                 image.load()
             else:
-                read_photo(path)
+                read_image(path)
 
 
 @dataclass
@@ -157,7 +157,7 @@ class Distribution:
             return scores
         real = self._reference_set or sets.FeatureSet(self._reference_features(self._folder, remember), self.k)
         self._reference_set = real
-        return scores | sets.against_reference(samples, real) | {"fd": sets.frechet(samples, real)}
+        return scores | sets.reference_metrics(samples, real) | {"fd": sets.frechet(samples, real)}
 
     def _reference_features(self, folder: ReferenceFolder, remember: Remember) -> NDArray[Any]:
         hashes = folder.hashes

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from noiseknob.datasets.base import IdMap, Panoptic, unlabelled
-from noiseknob.datasets.images import id_png
+from noiseknob.datasets.images import encode_id_png
 from noiseknob.errors import UserError
 from noiseknob.files import write
 from noiseknob.processes import on_all_cores
@@ -71,7 +71,7 @@ def _write_pngs(
     for row, (segmentation, scores) in zip(rows, read(rows), strict=True):
         id_, dataset_id, name = items.ids[row], items.image_ids[row], names[row]
         (folder / name).unlink(missing_ok=True)  # If it is a link, its target must not be overwritten.
-        (folder / name).write_bytes(id_png(segmentation.ids))
+        (folder / name).write_bytes(encode_id_png(segmentation.ids))
         image_id = row + 1 if dataset_id is None else dataset_id
         height, width = segmentation.ids.shape
         masks = _rle_masks(segmentation.ids, segmentation.segments)

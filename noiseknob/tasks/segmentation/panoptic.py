@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from noiseknob.datasets.base import Panoptic, Segment
-from noiseknob.datasets.images import id_colours
-from noiseknob.errors import require
+from noiseknob.datasets.images import ids_to_image
+from noiseknob.errors import require_package
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.evaluator import Case, ItemScores
 from noiseknob.tasks.segmentation.matching import VOID, Matching, Overlaps, match, overlaps
@@ -68,7 +68,7 @@ class PanopticQuality:
 
     def check(self, fetch: bool) -> None:
         if self.backend == "panopticapi":
-            require("panopticapi", "panopticapi", "evaluator.backend=panopticapi")
+            require_package("panopticapi", "panopticapi", "evaluator.backend=panopticapi")
 
     def controls(self, thresholds: Mapping[str, float]) -> dict[str, list[float]]:
         """Return increasingly strict values for each threshold. They trade recall for precision without any knob."""
@@ -95,11 +95,11 @@ class PanopticQuality:
             "iou_sum": sum(iou for _, _, iou in matching.matched),
         }
         if self.backend == "panopticapi":
-            totals = official_counts(truth, prediction, counts.first)
+            totals = panopticapi_counts(truth, prediction, counts.first)
         return totals | _counts_by_size_and_kind(truth, counts, matching) | {"details": vars(matching)}
 
 
-def official_counts(truth: Panoptic, prediction: Panoptic, true_area: Mapping[int, int]) -> dict[str, float]:
+def panopticapi_counts(truth: Panoptic, prediction: Panoptic, true_area: Mapping[int, int]) -> dict[str, float]:
     """Return one image's class-agnostic `tp`, `fp`, `fn` and `iou_sum`, as panopticapi computes them.
 
     panopticapi reads PNGs from disk, so the maps are written to a temporary folder. It trusts the areas that it is
@@ -110,7 +110,7 @@ def official_counts(truth: Panoptic, prediction: Panoptic, true_area: Mapping[in
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
 
         def annotation(name: str, segmentation: Panoptic, area: Mapping[int, int]) -> dict[str, Any]:
-            id_colours(segmentation.ids).save(Path(folder, name), compress_level=1)
+            ids_to_image(segmentation.ids).save(Path(folder, name), compress_level=1)
             segments = [
                 {"id": id_, "category_id": 1, "iscrowd": int(segment.crowd), "area": area.get(id_, 0)}
                 for id_, segment in segmentation.segments.items()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
-from noiseknob.errors import require
+from noiseknob.errors import require_package
 from noiseknob.hub import HubFiles, component_digest
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.evaluator import Case, ItemScores
@@ -79,7 +79,7 @@ class JudgeEvaluator:
 
     def check(self, fetch: bool) -> None:
         if self.base_url:
-            require("openai", "text", "a remote judge")
+            require_package("openai", "text", "a remote judge")
         else:
             WEIGHTS.locate(self.judge, fetch)
 
