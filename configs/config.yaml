@@ -1,7 +1,7 @@
 # Every key is described in docs/config.md.
 defaults:
   - _self_
-  - model: mini
+  - model: dinoseg
   - schedule: model
   - dataset: scenes
   - evaluator: panoptic

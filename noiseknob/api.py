@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from noiseknob.plugins.imports import held_names, import_paths
 from noiseknob.reports.gather import ReportOutcome, report_sweeps, results_frame, write_partial_results
 from noiseknob.run import session
 from noiseknob.run.planning import SweepConfig, check_sweep
-from noiseknob.run.prediction import PREDICT_OVERRIDES, predictions, save_image
+from noiseknob.run.prediction import PREDICT_CHOICES, PREDICT_OVERRIDES, predictions, save_image
 from noiseknob.run.runner import Runner
 from noiseknob.sweeps.folder import lock_folder
 from noiseknob.sweeps.results import results_of
@@ -127,7 +127,7 @@ def predict(
     """
     folder = _optional_path(config_dir)
     with session.call(import_paths(folder)) as runner, tempfile.TemporaryDirectory(prefix="noiseknob-") as scratch:
-        request = _compose_request(settings, folder, PREDICT_OVERRIDES)
+        request = _compose_request(settings, folder, PREDICT_OVERRIDES, PREDICT_CHOICES)
         if len(request.points) > 1:
             raise UserError("predict takes one value for each key; call it once for each, or use sweep")
         default_name, file = save_image(photo, Path(scratch))
@@ -161,10 +161,15 @@ def run_sweep(
         return checked, report_sweeps([checked], checked.folder, checked.logger, say, page=page)
 
 
-def _compose_request(settings: Settings, config_dir: Path | None, defaults: Sequence[str] = ()) -> SweepConfig:
-    """Return the config of a sweep with these settings. It records the equivalent command line."""
+def _compose_request(
+    settings: Settings, config_dir: Path | None, defaults: Sequence[str] = (), choices: Mapping[str, str] | None = None
+) -> SweepConfig:
+    """Return the config of a sweep with these settings. It records the equivalent command line.
+
+    `defaults` are overrides that the settings may replace, and `choices` are further `classes` for `compose`.
+    """
     overrides, classes = to_overrides(settings, config_dir)
-    request = compose([*defaults, *overrides], True, config_dir, classes)
+    request = compose([*defaults, *overrides], True, config_dir, {**classes, **(choices or {})})
     options = ["--config-dir", str(config_dir)] if config_dir else []
     command = ["noiseknob", "run", "-m", *options, *overrides]
     points = [with_main_targets_renamed("", point) for point in request.points]

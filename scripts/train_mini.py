@@ -1,22 +1,20 @@
 """Trains `model=mini` on generated scenes, under the training schedule (`lam` 1) alone.
 
-python scripts/train_mini.py noiseknob/models/mini/weights.safetensors
+python -m scripts.train_mini noiseknob/models/mini/weights.safetensors
 """
 
 import argparse
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
-from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch import Tensor
 
 from noiseknob.datasets.scenes import SIZE, TRAIN_STREAM, draw_scene
 from noiseknob.models.mini.network import BITS, LATENT_SCALE, LATENT_SIZE, MiniNetwork, affinity
+from scripts.training import fit, noised_example
 
 BATCH = 16
 LABELS = 2**BITS
@@ -39,7 +37,7 @@ def label_latents(masks: Tensor) -> tuple[Tensor, Tensor]:
     return torch.einsum("blhw,lc->bchw", cover, CODES), cover
 
 
-def decoder_loss(net: MiniNetwork, _pixels: Tensor, masks: Tensor) -> Tensor:
+def decoder_loss(net: MiniNetwork, masks: Tensor) -> Tensor:
     """Return the label decoder's loss on noisy latents."""
     latents, _ = label_latents(masks)
     noise = 0.3 * LATENT_SCALE * torch.rand(BATCH, 1, 1, 1) * torch.randn_like(latents)
@@ -60,44 +58,12 @@ def diffusion_loss(net: MiniNetwork, pixels: Tensor, masks: Tensor) -> Tensor:
     log_p = affinity(encoding).clamp(-30, 0) - 1e-2
     grouping = -(together * log_p + (1 - together) * torch.log1p(-log_p.exp()))
 
-    t = (1000 * torch.rand(BATCH) ** 0.7).long().clamp(max=999)
-    a = net.denoiser.alpha_bar[t].view(-1, 1, 1, 1)
-    noise = torch.randn_like(x0)
-    x = a.sqrt() * x0 + (1 - a).sqrt() * noise
-    x0_prev, half = torch.zeros_like(x0), slice(BATCH // 2)
-    with torch.no_grad():
-        eps = net.denoiser(x[half], t[half], encoding[half], x0_prev[half])
-        x0_prev[half] = (x[half] - (1 - a[half]).sqrt() * eps) / a[half].sqrt()
+    x, t, a, noise, x0_prev = noised_example(
+        x0, net.denoiser.alpha_bar, 0.7, lambda x, t, x0_prev: net.denoiser(x, t, encoding[: len(x)], x0_prev)
+    )
     signal = a * LATENT_SCALE**2
     denoising = (net.denoiser(x, t, encoding, x0_prev) - noise).square() * (signal + 1 - a) / signal
     return denoising.mean() + 0.5 * (grouping * weight).sum() / weight.sum()
-
-
-def fit(
-    net: MiniNetwork,
-    parameters: Iterable[nn.Parameter],
-    loss_of: Callable[[MiniNetwork, Tensor, Tensor], Tensor],
-    steps: int,
-    out: Path,
-) -> None:
-    """Train these parameters, save their moving average to `out`, and load that average into `net`."""
-    optimizer = torch.optim.AdamW(parameters, weight_decay=0.01, betas=(0.9, 0.99), fused=True)
-    rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.05)
-    average = AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.99))
-    losses, start = [], time.monotonic()
-    for step, (pixels, masks) in zip(range(1, steps + 1), batches(), strict=False):
-        loss = loss_of(net, pixels, masks)
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-        optimizer.step()
-        rates.step()
-        average.update_parameters(net)
-        losses.append(loss.item())
-        if step % 250 == 0 or step == steps:
-            print(f"{loss_of.__name__} {step}/{steps}: {np.mean(losses[-250:]):.4f}, {time.monotonic() - start:.0f} s")
-            save_file({key: value.contiguous() for key, value in average.module.state_dict().items()}, out)
-    net.load_state_dict(average.module.state_dict())
 
 
 def main() -> None:
@@ -111,8 +77,10 @@ def main() -> None:
     torch.set_flush_denormal(True)
     net = MiniNetwork()
     net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    fit(net, net.decoder.parameters(), decoder_loss, args.decoder_steps, args.out)
-    fit(net, [*net.encoder.parameters(), *net.denoiser.parameters()], diffusion_loss, args.steps, args.out)
+    losses = (decoder_loss(net, masks) for _, masks in batches())
+    fit("decoder", net, net.decoder.parameters(), losses, args.decoder_steps, args.out)
+    losses = (diffusion_loss(net, pixels, masks) for pixels, masks in batches())
+    fit("diffusion", net, [*net.encoder.parameters(), *net.denoiser.parameters()], losses, args.steps, args.out)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ _CAUSES = {
     "inputs": ("were made from different inputs", "dataset"),
     "reader": ("were made from inputs that different code read", "dataset"),
     "truth": ("were scored against different ground truth (labels)", None),
-    "labels": ("were scored against ground truth that different code read", None),
+    "labels": ("were scored against ground truth that different code read", "dataset"),
     "reference": ("were scored against different reference images", None),
     "levels": ("were sampled under different noise levels, since the schedule's function changed", "schedule.name"),
     "task": ("were merged or scored by different code of their task", None),

@@ -6,6 +6,7 @@ from noiseknob.datasets import downloads
 from noiseknob.errors import UserError
 from noiseknob.files import home
 from noiseknob.hub import HubFiles
+from noiseknob.models.dinoseg import model as dinoseg
 from noiseknob.models.ldmseg import model as ldmseg
 from noiseknob.models.ldmseg.checkpoint import check_checkpoint
 from noiseknob.models.pipelines.model import CIFAR, MARIGOLD
@@ -14,11 +15,14 @@ from noiseknob.models.sd import model as sd
 from noiseknob.tasks.generation.features import FEATURES
 from noiseknob.tasks.generation.judges.base import WEIGHTS
 
+_COCO_LICENCE = "annotations CC BY 4.0 (COCO Consortium); each image under its Flickr owner's licence"
 _LICENCES = {
-    "coco": "annotations CC BY 4.0 (COCO Consortium); each image under its Flickr owner's licence",
+    "coco": _COCO_LICENCE,
+    "coco100": _COCO_LICENCE,
     "ade20k": "ADE20K's terms of use (https://ade20k.csail.mit.edu/terms)",
     "nyu": "none stated (NYU Depth v2 by Silberman et al., as Marigold's authors extracted it)",
     "cifar10": "none stated (Krizhevsky, University of Toronto)",
+    "dinoseg": f"Apache-2.0 ({dinoseg.FEATURES.default}; the rest of model=dinoseg is part of noiseknob)",
     "ldmseg": "CC BY-NC 4.0, non-commercial (LDMSeg); CreativeML OpenRAIL-M (its image encoder)",
     "sd15": "CreativeML OpenRAIL-M",
     "diffusers": f"Apache-2.0 ({CIFAR}, the weights of model=cifar)",
@@ -28,6 +32,7 @@ _LICENCES = {
     "judge": f"see the model card at https://huggingface.co/{WEIGHTS.default}",
 }
 _HUB: dict[str, HubFiles | PipelineFiles] = {
+    "dinoseg": dinoseg.FEATURES,
     "ldmseg": ldmseg.BASE,
     "sd15": sd.BASE,
     "diffusers": PipelineFiles(CIFAR),
@@ -56,8 +61,8 @@ def main(arguments: Namespace) -> int:
     for source, folder in files.get(what, []):
         downloads.fetch(source, folder, check_checkpoint if what == "ldmseg" else None)
         print(f"Ready: {folder / (source.members[0] if source.members else source.file)}")
-    if what == "cifar10":
-        print(f"Ready: {downloads.fetch_cifar10(data / 'cifar10')}")
+    if fetch_dataset := {"coco100": downloads.fetch_coco100, "cifar10": downloads.fetch_cifar10}.get(what):
+        print(f"Ready: {fetch_dataset(data / what)}")
     if hub := _HUB.get(what):
         print(f"Ready: {hub.fetch(arguments.id or hub.default)}")
     return 0

@@ -10,8 +10,8 @@ from noiseknob.config.groups import choices
 
 INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _DOWNLOADS = (
-    *("coco", "ade20k", "drawbench", "cifar10", "nyu"),
-    *("ldmseg", "sd15", "diffusers", "marigold", "judge", "features"),
+    *("coco", "coco100", "ade20k", "drawbench", "cifar10", "nyu"),
+    *("dinoseg", "ldmseg", "sd15", "diffusers", "marigold", "judge", "features"),
 )
 
 

@@ -17,7 +17,7 @@ from noiseknob.files import MARKER, digest_path, read_json, write, write_json
 from noiseknob.plugins.imports import import_paths
 from noiseknob.processes import cores
 from noiseknob.run import session
-from noiseknob.run.prediction import PREDICT_OVERRIDES, ImagePrediction, predictions
+from noiseknob.run.prediction import PREDICT_CHOICES, PREDICT_OVERRIDES, ImagePrediction, predictions
 from noiseknob.store.codec import pack, suffix
 
 _MAX_THREADS = 8
@@ -31,7 +31,9 @@ def main(arguments: Namespace) -> int:
         raise UserError("name an image, as in: noiseknob predict image.jpg schedule.lam=1.3")
     try:
         with session.command(import_paths(arguments.config_dir)) as runner:
-            request = compose([*PREDICT_OVERRIDES, *overrides], arguments.multirun, arguments.config_dir)
+            request = compose(
+                [*PREDICT_OVERRIDES, *overrides], arguments.multirun, arguments.config_dir, PREDICT_CHOICES
+            )
             for dataset in _split_into_datasets(list(dict.fromkeys(images))):
                 for prediction, files in _encode_in_parallel(predictions(request, dataset, runner)):
                     written = _save(prediction, files, request.paths.out)

@@ -118,6 +118,17 @@ def coco(
     COCO's own annotations refer to the stored pixels, so EXIF tags are ignored by default unless `annotations` is set.
     """
     hint = "run `noiseknob download coco`, or set dataset.root to the folder that holds COCO"
+    return _coco_split(root, split, hint, annotations, images, exif, crowds)
+
+
+def coco100(root: Path) -> ImageDataset:
+    """Return the 100 images of val2017 that `noiseknob download coco100` fetches."""
+    return _coco_split(root, "val2017", "run `noiseknob download coco100`", None, None, "auto", "auto")
+
+
+def _coco_split(
+    root: Path, split: str, hint: str, annotations: Path | None, images: Path | None, exif: Exif, crowds: Crowds
+) -> ImageDataset:
     name = f"panoptic_{split}"
     path = annotations or first_existing(root, [f"annotations/{name}.json", f"{name}.json"])
     if path is None:

@@ -18,7 +18,7 @@ _EXIF_CHECKS_AT_START = 2000  # The EXIF tags of the other images are read when 
 
 
 class Labels(Protocol):
-    """The ground truth of a `ImageDataset`, by item id. The name of a class that implements it is part of `truth_key`."""
+    """The ground truth of an `ImageDataset`, by item id. The implementing class's name is part of `truth_key`."""
 
     def files(self, id_: str, /) -> Sequence[Path]:
         """Return the files that `read` opens."""

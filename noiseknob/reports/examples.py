@@ -201,7 +201,7 @@ class _StringTable:
 
     def used_by(self, items: Sequence[ItemKey]) -> dict[int, str]:
         """Return the strings that these items use, by number."""
-        return {self._numbers[text]: text for item in items for text in self._by_item.get(item, ())}
+        return {self._numbers[text]: text for item in items for text in sorted(self._by_item.get(item, ()))}
 
 
 def _panel_data(panel: Panel, item: ItemKey, texts: _StringTable) -> dict[str, Any]:

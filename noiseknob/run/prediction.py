@@ -21,7 +21,9 @@ from noiseknob.run.runner import DataCheck, Runner
 from noiseknob.sweeps.folder import lock_folder
 from noiseknob.sweeps.results import results_of
 
-PREDICT_OVERRIDES = ("evaluator=none",)  # The images have no labels, so the evaluator only holds the thresholds.
+# The images have no labels, so the evaluator only holds the thresholds.
+PREDICT_OVERRIDES = ("evaluator=none", "dataset=given_images")
+PREDICT_CHOICES = {"dataset/given_images": f"{__name__}.image_files"}
 
 
 class ImagePrediction(NamedTuple):
@@ -69,7 +71,7 @@ def save_image(image: Any, folder: Path) -> tuple[str, Path]:
 def _with_images(config: dict[str, Any], images: Mapping[str, Path], runner: Runner) -> dict[str, Any]:
     """Return the config with these images as its data set. Raise UserError if its model does not take images."""
     files = {name: str(path.absolute()) for name, path in images.items()}
-    dataset = {TARGET: f"{__name__}.image_files", "files": files, "haze": config["dataset"].get("haze", 0)}
+    dataset = {TARGET: config["dataset"][TARGET], "files": files, "haze": config["dataset"].get("haze", 0)}
     runtime = dict(config["runtime"])
     if len(images) == 1 and runtime.get("workers") is None:  # Starting another process would only add time.
         runtime |= {"workers": 1, "overlap": False}
@@ -91,7 +93,10 @@ def predictions(request: SweepConfig, images: Mapping[str, Path], runner: Runner
         UserError: If the request sets another `dataset` key or a launcher, or is otherwise invalid.
         PointError: If a point fails.
     """
-    if others := [key for key in request.typed if key.partition(".")[0] == "dataset" and key != "dataset.haze"]:
+    others = [key for key in request.typed if key.startswith("dataset.") and key != "dataset.haze"]
+    if any(point["choices"]["dataset"] != "given_images" for point in request.points):
+        others.insert(0, "dataset")
+    if others:
         raise UserError(f"{others[0]} does not apply, since the images are the data set; remove it")
     if request.launcher:
         raise UserError("hydra/launcher does not apply to single images; remove it, or use `run dataset=folder`")

@@ -4,16 +4,14 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from noiseknob.datasets.base import Picture
 from noiseknob.datasets.scenes import SIZE
-from noiseknob.errors import UserError
 from noiseknob.models.base import Size
 from noiseknob.models.masks import Masks
 from noiseknob.models.pixels import square_pixels
+from noiseknob.models.weights import load_weights
 from noiseknob.schedules.tables import scaled_linear
 
 BITS = 4  # A label latent is the 4 bits of the segment id, averaged over 4×4 pixels.
@@ -163,14 +161,8 @@ class MiniSegmenter:
     latent_shape = (BITS, LATENT_SIZE, LATENT_SIZE)
 
     def __init__(self, weights: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self.net, self.device, self.dtype = MiniNetwork().eval(), device, dtype
-        try:
-            self.net.load_state_dict(load_file(weights))
-        except (SafetensorError, RuntimeError) as error:
-            raise UserError(
-                f"{weights} is damaged, or was not written by scripts/train_mini.py; check model.checkpoint"
-            ) from error
-        self.net.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.net, self.device, self.dtype = MiniNetwork(), device, dtype
+        load_weights(self.net, weights, "scripts/train_mini.py", device)
 
     def encode(self, image: Picture) -> Tensor:
         return self.net.encoder(square_pixels(image, SIZE, self.device))[0]

@@ -7,25 +7,17 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from noiseknob.datasets.base import Picture
-from noiseknob.errors import UserError
-from noiseknob.files import digest, read_json
-from noiseknob.hub import HubFiles, component_digest, load_component
+from noiseknob.files import digest
+from noiseknob.hub import component_digest
+from noiseknob.models.dinov2 import dinov2_files, dinov2_input, load_dinov2, read_dinov2_config
+from noiseknob.models.pixels import resize_square
 from noiseknob.plugins.source import builtin_code
 from noiseknob.tasks.evaluator import Remember
 
-FEATURES = HubFiles(
-    key="evaluator.features",
-    download="features",
-    default="facebook/dinov2-large",
-    patterns=("config.json", "model*.safetensors", "model.safetensors.index.json"),
-    required=("config.json", "*.safetensors"),
-)
-# As in Stein et al. (arXiv:2306.04675): images are resized without cropping, and normalised as for ImageNet.
-_SIZE = 224
-_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
+FEATURES = dinov2_files("evaluator.features", download="features", default="facebook/dinov2-large")
+_SIZE = 224  # As in Stein et al. (arXiv:2306.04675), images are resized without cropping.
 
 
 class FeatureNetwork:
@@ -36,9 +28,7 @@ class FeatureNetwork:
 
     def check(self, fetch: bool) -> None:
         """Raise UserError unless the model is on disk and is a DINOv2. With `fetch`, download it if necessary."""
-        model_type = read_json(FEATURES.locate(self.name, fetch) / "config.json").get("model_type")
-        if not str(model_type).startswith("dinov2"):
-            raise UserError(f"{FEATURES.key}={self.name} has the model type {model_type}; name a DINOv2 model")
+        read_dinov2_config(FEATURES, self.name, fetch)
 
     def fingerprint(self) -> str:
         """Return the hash of the model's config and weights."""
@@ -51,17 +41,11 @@ class FeatureNetwork:
 
     @cached_property
     def _loaded(self) -> tuple[str, Any]:
-        """The key under which the features are stored, and the network.
-
-        The network runs in float32 everywhere, so that all devices can share stored features.
-        """
-        import torch
-        from transformers import AutoModel
-
-        network = load_component(AutoModel, FEATURES.locate(self.name), dtype=torch.float32)
+        """The key under which the features are stored, and the network."""
+        network = load_dinov2(FEATURES.locate(self.name), self.device)
         changes = builtin_code(__name__, "noiseknob.datasets.images").key()  # The second reads reference images.
         key = digest([self.fingerprint(), changes]) if changes else self.fingerprint()
-        return key, network.to(self.device)
+        return key, network
 
     def features(self, images: Sequence[Picture], remember: Remember) -> NDArray[np.float32]:
         """Return a row of features for each image. They are stored under the image's content."""
@@ -75,7 +59,7 @@ class FeatureNetwork:
         def compute(indices: list[int]) -> list[NDArray[np.float32]]:
             batch_size = 4 if self.device == "cpu" else 32
             with ThreadPoolExecutor(4) as pool:
-                images = np.stack(list(pool.map(lambda index: _resize(read(index)), indices)))
+                images = np.stack(list(pool.map(lambda index: resize_square(read(index), _SIZE), indices)))
             batches = (images[start : start + batch_size] for start in range(0, len(indices), batch_size))
             return [row for batch in batches for row in self._forward(batch)]
 
@@ -85,10 +69,5 @@ class FeatureNetwork:
         """Return the features of a batch of resized images, given as uint8 (batch, rows, cols, 3)."""
         import torch
 
-        pixels = torch.from_numpy((images / np.float32(255) - _MEAN) / _STD).permute(0, 3, 1, 2)
         with torch.inference_mode():
-            return self._loaded[1](pixels.to(self.device)).pooler_output.cpu().numpy().copy()
-
-
-def _resize(image: Picture) -> Picture:
-    return np.asarray(Image.fromarray(image).resize((_SIZE, _SIZE), Image.Resampling.BICUBIC))
+            return self._loaded[1](dinov2_input(images).to(self.device)).pooler_output.cpu().numpy().copy()
