@@ -1,8 +1,10 @@
 """Finds and loads a model's files, given a folder or a Hugging Face Hub id."""
 
+import importlib
 import pickle
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,6 +138,24 @@ def component_digest(folder: Path) -> str:
     """Return a hash of the settings and weights in a network's or tokenizer's folder. Other files do not count."""
     settings = [file for pattern in ("*.json", "*.txt", "*.jinja") for file in folder.glob(pattern)]
     return digest({file.name: digest_path(file) for file in [*settings, *weight_files(folder)]})
+
+
+@contextmanager
+def silence_libraries(names: Iterable[str] = ("diffusers", "transformers")) -> Iterator[None]:
+    """Hide Python's warnings, and the logs and progress bars of these Hugging Face libraries.
+
+    They warn about leftover options on every batch, and draw their bars over noiseknob's. The problems that matter
+    are checked for by the callers.
+    """
+    with ExitStack() as undo, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for logging in (importlib.import_module(f"{name}.utils.logging") for name in names):
+            undo.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity(logging.CRITICAL)
+            if logging.is_progress_bar_enabled():
+                undo.callback(logging.enable_progress_bar)
+                logging.disable_progress_bar()
+        yield
 
 
 def load_component(kind: Any, folder: Path, **options: Any) -> Any:

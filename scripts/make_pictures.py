@@ -3,12 +3,14 @@
 python scripts/make_pictures.py mini SWEEP_FOLDER docs/mini.png     from the folder of `make sweep`
 python scripts/make_pictures.py budget SWEEP_FOLDER docs/budget.png from that of experiment=budget
 python scripts/make_pictures.py cifar docs/cifar.png
+python scripts/make_pictures.py overlays docs/overlays.jpg
 """
 
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
@@ -19,6 +21,7 @@ from noiseknob.reports.charts import colour
 from noiseknob.reports.examples import Examples
 from noiseknob.reports.figures import STYLE, grid
 from noiseknob.sweeps.sweep import Sweep
+from noiseknob.tasks.segmentation.drawing import overlay
 
 
 def mini(folder: str) -> Figure:
@@ -64,8 +67,28 @@ def cifar() -> Figure:
     return grid(list(zip(*columns, strict=True)), [f"seed {seed}" for seed in range(4)], [f"lam={lam}" for lam in lams])
 
 
+def overlays() -> Figure:
+    """Draw `model=dinoseg`'s segments of scikit-image's public-domain samples, across `lam` and as an ensemble."""
+    from skimage import data
+
+    images = [data.astronaut()[:340], data.coffee(), data.rocket()]
+    columns: dict[str, dict[str, float]] = {f"lam={lam}": {"schedule.lam": lam} for lam in (0.8, 1.0, 1.3, 1.5)}
+    columns["10 × 5 steps, merged"] = {"sampler.steps": 5, "sampler.ensemble": 10}
+    figure = Figure((12, 4.2))
+    spacing = {"left": 0, "right": 1, "top": 0.95, "bottom": 0, "wspace": 0.02, "hspace": 0.02}
+    panels = figure.subplots(len(images), 1 + len(columns), gridspec_kw=spacing)
+    for row, image in zip(panels, images, strict=True):
+        predictions = [np.asarray(noiseknob.predict(image, settings)) for settings in columns.values()]
+        for axes, pixels in zip(row, [image, *(overlay(image, ids) for ids in predictions)], strict=True):
+            axes.imshow(pixels, aspect="auto")
+            axes.set_axis_off()
+    for axes, title in zip(panels[0], ["input", *columns], strict=True):
+        axes.set_title(title, size=11, pad=3)
+    return figure
+
+
 if __name__ == "__main__":
     name, *folders, target = sys.argv[1:]
-    figures: dict[str, Callable[..., Figure]] = {"mini": mini, "budget": budget, "cifar": cifar}
+    figures: dict[str, Callable[..., Figure]] = {"mini": mini, "budget": budget, "cifar": cifar, "overlays": overlays}
     with rc_context(STYLE if name == "budget" else None):
         figures[name](*folders).savefig(target, dpi=100, bbox_inches="tight")

@@ -175,7 +175,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--batch-size", type=int, default=8, help="the denoiser takes twice as many")
     parser.add_argument("--head-steps", type=int, default=4000)
-    parser.add_argument("--denoiser-steps", type=int, default=4000)
+    parser.add_argument("--denoiser-steps", type=int, default=2000)
     parser.add_argument("--upsampler-steps", type=int, default=2000)
     args = parser.parse_args(arguments)
     if args.out.exists():

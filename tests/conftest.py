@@ -96,12 +96,16 @@ def cli(capsys):
 
 @pytest.fixture
 def run(cli, tmp_path):
-    """`noiseknob run` on few items and steps, into a new folder. With `ok=False` it may fail."""
+    """`noiseknob run` on few items and steps, into a new folder. With `ok=False` it may fail.
+
+    The model is `mini` on any data set, unless the overrides or their experiment name another.
+    """
     folders = (tmp_path / f"out{number}" for number in range(1000))
 
     def call(*overrides, ok=True, command="run"):
         folder = next(folders)
-        result = cli(command, *QUICK, "runtime.threads=1", f"paths.out={folder}", *overrides)
+        model = [] if any("experiment=" in str(override) for override in overrides) else ["model=mini"]
+        result = cli(command, *QUICK, *model, "runtime.threads=1", f"paths.out={folder}", *overrides)
         result.folder = folder
         assert not ok or result.status == 0, result.err
         return result
@@ -174,6 +178,14 @@ def sd(tmp_path_factory):
     from tiny_sd import save_pipeline
 
     return save_pipeline(tmp_path_factory.mktemp("sd"))
+
+
+@pytest.fixture(scope="session")
+def dinoseg(tmp_path_factory):
+    """Overrides that give `model=dinoseg` a tiny DINOv2, and a checkpoint for it."""
+    from tiny_dinoseg import save_dinoseg
+
+    return save_dinoseg(tmp_path_factory.mktemp("dinoseg"))
 
 
 @pytest.fixture

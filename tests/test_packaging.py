@@ -14,7 +14,9 @@ def test_an_installed_copy_runs_in_an_empty_folder(tmp_path, source):
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", ROOT], check=True, capture_output=True)
         (package,) = tmp_path.glob("dist/*.whl")
-        assert zipfile.ZipFile(package).getinfo("noiseknob/models/mini/weights.safetensors").file_size <= 8e6
+        for model in ("mini", "dinoseg"):
+            assert zipfile.ZipFile(package).getinfo(f"noiseknob/models/{model}/weights.safetensors").file_size <= 8e6
+        assert "noiseknob/datasets/coco100.sha256" in zipfile.ZipFile(package).namelist()
     subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
     subprocess.run(["env/bin/pip", "install", "-q", "--no-deps", package], check=True)
     # The dependencies are borrowed from this environment. Its own .pth files, which name the checkout, are not read.

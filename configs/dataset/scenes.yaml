@@ -1,5 +1,5 @@
 defaults:
-  - override /model: mini  # Unless the command or an experiment names a model.
+  - override /model@_global_.model: mini  # Unless the command or an experiment names a model.
 
 _target_: noiseknob.datasets.scenes.Scenes
 limit: 128

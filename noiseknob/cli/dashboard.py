@@ -7,6 +7,7 @@ from noiseknob.errors import UserError, one_line
 
 
 def main(arguments: Namespace) -> int:
+    """Save the workspace to W&B, or print it. Return the exit status."""
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 

@@ -43,6 +43,7 @@ _HUB: dict[str, HubFiles | PipelineFiles] = {
 
 
 def main(arguments: Namespace) -> int:
+    """Print the licence of what was asked for, and download it. Return the exit status."""
     what, data = arguments.what, home() / "data"
     if arguments.id and what not in _HUB:
         raise UserError(f"--id applies only to {', '.join(_HUB)}; leave it out")

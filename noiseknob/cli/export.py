@@ -104,6 +104,7 @@ def _read_truths(truth: Callable[[str], Any], ids: Sequence[str], rows: range) -
 
 
 def main(arguments: Namespace) -> int:
+    """Export the finished points of a sweep folder. Return the exit status."""
     sweep, status = Sweep.open(arguments.folder), 0
     results = [result for result in results_of(sweep) if result.point.task.implements("export")]
     if not results:

@@ -18,6 +18,7 @@ _OUT_KEYS = ("paths.out=", "hydra.run.dir=", "hydra.sweep.dir=")
 
 
 def main(arguments: Namespace) -> int:
+    """Print a table of the sweeps under the given folders, or of all known sweeps. Return the exit status."""
     for folder in arguments.folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder; check the path")

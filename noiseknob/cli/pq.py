@@ -29,6 +29,7 @@ def _table_row(name: str, scores: dict[str, Any]) -> dict[str, str]:
 
 
 def main(arguments: Namespace) -> int:
+    """Print the panoptic quality of each prediction file. Return the exit status."""
     paths, folders = arguments.predictions, arguments.pngs or [None] * len(arguments.predictions)
     if len(folders) != len(paths):
         raise UserError(

@@ -25,6 +25,7 @@ _IMAGES_AT_ONCE = 512  # Their names are part of a config, which goes to a worke
 
 
 def main(arguments: Namespace) -> int:
+    """Write the predictions for the images among the arguments. Return the exit status."""
     overrides = [word for word in arguments.overrides if _is_override(word)]
     images = [image for word in arguments.overrides if not _is_override(word) for image in _list_images(Path(word))]
     if not images:

@@ -60,6 +60,7 @@ def _parse_baseline(texts: list[str], sweeps: Sequence[Sweep]) -> dict[str, Any]
 
 
 def main(arguments: Namespace) -> int:
+    """Compare the sweeps in the given folders, and write their report. Return the exit status."""
     sweeps = [Sweep.open(folder) for folder in arguments.folders]
     default_out = sweeps[0].folder / "merged" if len(sweeps) > 1 else sweeps[0].folder
     out = (arguments.out or default_out).absolute()

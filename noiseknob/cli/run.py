@@ -20,7 +20,10 @@ from noiseknob.run.planning import SweepConfig
 from noiseknob.sweeps.sweep import Sweep
 
 _TABLE_1_HINT = """
-This was the embedded model. For the paper's Table 1, on a GPU:
+This was model=mini, on synthetic scenes. For real images, on this machine:
+  noiseknob download coco100
+  noiseknob run -m schedule.lam=0.8,0.9,1.0,1.1,1.2,1.3,1.4,1.5 dataset=coco100
+For the paper's Table 1, on a GPU:
   noiseknob download ldmseg
   noiseknob download coco
   noiseknob run experiment=verify
@@ -55,6 +58,7 @@ def _print_info(arguments: Namespace) -> None:
 
 
 def main(arguments: Namespace) -> int:
+    """Run the sweep that the overrides describe, or print its config. Return the exit status."""
     with session.command(import_paths(arguments.config_dir)) as runner:
         if arguments.info:
             _print_info(arguments)

@@ -17,6 +17,7 @@ _DAY = 24 * 3600
 
 
 def main(arguments: Namespace) -> int:
+    """Print the size of the store, and with `--prune` delete the chosen caches. Return the exit status."""
     store = (arguments.cache or home() / "store").expanduser().absolute()
     if arguments.cache and not store.is_dir():
         raise UserError(f"--cache {store} is not a folder; give the paths.cache of your sweeps")

@@ -21,6 +21,7 @@ def _as_overrides(settings: Mapping[str, Any], typed: Iterable[str]) -> list[str
 
 
 def main(arguments: Namespace) -> int:
+    """Search the given settings, and report the winner on the other items. Return the exit status."""
     with (
         session.command(import_paths(arguments.config_dir)) as runner,
         tune(compose_request(arguments, multirun=True), arguments.metric, arguments.passes, runner) as tuning,

@@ -110,7 +110,8 @@ def set_override_dirname(config: DictConfig, typed: Sequence[str]) -> None:
 def out_key(config: DictConfig, typed: Collection[str], sweeping: bool) -> str:
     """Return the key that names the sweep's folder: `paths.out`, `hydra.run.dir` or `hydra.sweep.dir`.
 
-    A key that is among the `typed` keys wins over one that is set in a YAML file.
+    A key that is among the `typed` keys wins over one that is set in a YAML file. Of Hydra's two keys, the
+    sweep's wins if `sweeping`. Raises UserError if that key and `paths.out` name different folders.
     """
     settings = unresolved_settings(config) | {_OUT: _unresolved_out(config)}
     by_priority = OUTPUT_DIR_KEYS[::-1] if sweeping else OUTPUT_DIR_KEYS

@@ -129,6 +129,7 @@ def coco100(root: Path) -> ImageDataset:
 def _coco_split(
     root: Path, split: str, hint: str, annotations: Path | None, images: Path | None, exif: Exif, crowds: Crowds
 ) -> ImageDataset:
+    """Find a split's JSON, images and PNGs under `root`. `hint` ends the message if one is missing."""
     name = f"panoptic_{split}"
     path = annotations or first_existing(root, [f"annotations/{name}.json", f"{name}.json"])
     if path is None:

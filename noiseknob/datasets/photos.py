@@ -111,7 +111,8 @@ class ImageDataset:
     def _applies_exif(self, id_: str) -> bool:
         """Return whether an image's EXIF orientation is applied when it is read.
 
-        It is False for a labelled image that has no rotation, so that `dataset.exif` does not change that image's key.
+        With `exif="auto"` it is applied to unlabelled images, and to labelled ones if their labels are upright. For a
+        labelled image without a rotation it is False, so that `dataset.exif` does not change that image's key.
         """
         if self.exif == "ignore":
             return False

@@ -115,6 +115,7 @@ def names_a_path(value: Any) -> bool:
 
 
 def _with_path_hashes(value: Any, hash_paths: bool) -> Any:
+    """Return a config with each existing path replaced by its content's hash, or by None without `hash_paths`."""
     if isinstance(value, Mapping):
         return {key: item if key == TARGET else _with_path_hashes(item, hash_paths) for key, item in value.items()}
     if isinstance(value, list):

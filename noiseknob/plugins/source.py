@@ -72,6 +72,7 @@ def _is_docstring(node: Any) -> bool:
 
 
 def _imported_by(node: ast.AST, package: list[str]) -> list[str]:
+    """Return the dotted names that an import statement, or a call such as `import_module("x")`, may import."""
     match node:
         case ast.Import():
             return [alias.name for alias in node.names]

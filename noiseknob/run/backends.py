@@ -30,7 +30,7 @@ _MASKS = "noiseknob.models.masks"  # Models import it, but it only decodes. An e
 
 
 class Context(Protocol):
-    """What a stage may use of the batch that it works on."""
+    """What a stage may use of the batch that it works on. `worker.Batch` implements it."""
 
     options: SamplingOptions
     thresholds: Mapping[str, float]

@@ -63,6 +63,7 @@ def _thumbnail(row: Row, point: Point, id_: str) -> Thumbnail | None:
 def _views(
     row: Row, task: Task, items: Sequence[ItemKey], thumbnails: Mapping[ItemKey, Thumbnail]
 ) -> Iterator[SavedView]:
+    """Yield the task's drawing of a row's prediction for each of these items."""
     for item, _, example in examples_of(row, items, thumbnails):
         if example is None:
             continue

@@ -136,7 +136,8 @@ def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
 
     points = list(specs.values())
     points[-1].tries_compile = "verify" in sweep.experiment
-    varied = [key for key in sweep.typed if _varies(key, points)]
+    # The model may vary although it was not typed, since its default depends on the data set.
+    varied = [key for key in [*sweep.typed, "model"] if _varies(key, points)]
     return Sweep(
         folder=sweep.paths.out,
         store=sweep.paths.cache,

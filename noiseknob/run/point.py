@@ -254,6 +254,7 @@ class Point:
         self.components.once(prepare, "prepare", self._evaluator_key)
 
     def _check_settings(self) -> None:
+        """Raise UserError unless the schedule, sampler, thresholds and evaluator suit the model and its task."""
         evaluator, task = self.evaluator, self.task
         try:
             self.backend.check(self.schedule, self.sampler)
@@ -272,6 +273,7 @@ class Point:
             raise UserError(f"sampler.ensemble cannot merge what this model gives ({task.name}); set it to 1")
 
     def _check_data(self) -> None:
+        """Raise UserError unless the data set suits the evaluator, the haze and the kind of noise."""
         takes = self.takes
         if missing := self.evaluator.needs - self.dataset.provides:
             what = _INPUTS.get(min(missing), f"{min(missing)} ground truth")

@@ -64,6 +64,7 @@ class WorkerPool:
         self._children, self._sources = [], {}
 
     def _begin_command(self, components: Components, import_paths: Sequence[str]) -> None:
+        """Prepare the workers for a new command. Stop them if what they inherit from this process has changed."""
         self._command = components.id
         alone = len(self.placement.devices) == self.placement.in_flight == 1
         self._caller_state = None if alone else imports.pack_caller_state(components.caller_modules, import_paths)

@@ -105,6 +105,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
         return False
 
     def _run_point(self, sweep: Sweep, spec: PointSpec, data_check: "DataCheck", bar: Any) -> None:
+        """Run one point on the workers. If its values overflow, run it again in the next precision."""
         point = self.components.point(spec.config)
         if len(point.items.ids) != spec.items:
             raise UserError(
@@ -204,6 +205,8 @@ class PointRun:
                 cache.label(self.spec.choices.get("model") or self.spec.setting("model._target_"))
 
     def _score_items(self, take: Callable[[ItemResult], None]) -> None:
+        """Call `take` with each item's result, from the store or else from a worker."""
+
         def missing() -> Iterator[Item]:
             for item in self.point.each_item():
                 if result := stored_result(self.point, self.job.store, item):
@@ -217,6 +220,8 @@ class PointRun:
                     take(result)
 
     def _search_controls(self, search: ControlSearch) -> None:
+        """Score every item under each round of the search, from the store or else on a worker."""
+
         def missing() -> Iterator[Item]:
             for item in self.point.each_item():
                 key = score_key(item, self.point.selection.haze)
@@ -293,6 +298,7 @@ class DataCheck:
         self._thread = threading.Thread(target=self._read, daemon=True)
 
     def _read(self) -> None:
+        """Read every input and ground truth, and keep the first error."""
         try:
             for items, with_truth in self._work:
                 for id_ in items.ids:

@@ -53,6 +53,7 @@ def _close() -> None:
 
 @contextlib.contextmanager
 def _process_restored() -> Iterator[None]:
+    """Restore `sys.path`, the environment, the warning filters and torch's CPU generator after the block."""
     path, environment = list(sys.path), dict(os.environ)
     torch = sys.modules.get("torch")  # Building a network draws its initial weights from the global generator.
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():

@@ -77,6 +77,7 @@ def _members(point: Point, first: Sample) -> list[Sample]:
 
 
 def _merge(batch: "Batch", firsts: Sequence[Sample], outputs: Results) -> Iterator[Results]:
+    """Merge the outputs of each ensemble's members into one prediction."""
     point, predictions = batch.point, {}
     for first in firsts:
         members = [outputs[member] for member in _members(point, first)]
@@ -313,6 +314,7 @@ def _compute(
 def _score_items(
     batch: Batch, items: Sequence[Item], predictions: Results, writer: _BackgroundWriter
 ) -> list[ItemResult]:
+    """Score and store the items that have no stored scores, and return the results of all items."""
     point, evaluator, haze = batch.point, batch.point.evaluator, batch.point.selection.haze
     unscored = [item for item in items if item not in batch.scores]
     packed = {
@@ -360,6 +362,7 @@ def _checked_scores(point: Point, row: Any) -> ItemScores:
 def _score_controls(
     batch: Batch, items: Sequence[Item], controls: Sequence[Control], samples: Results, writer: _BackgroundWriter
 ) -> dict[Item, list[bytes]]:
+    """Decode each item's sample under each control's thresholds, and return and store the scores."""
     point, haze = batch.point, batch.point.selection.haze
     thresholds = [point.thresholds | {control.key: control.value} for control in controls]
     scores: dict[Item, list[bytes]] = {item: [] for item in items}
@@ -378,6 +381,7 @@ def _score_controls(
 
 
 def _score_set(batch: Batch, features: NDArray[np.float32], reference: str) -> bytes:
+    """Return the packed scores of the metrics over sets, given the features of all items."""
     evaluator = batch.point.evaluator
     assert evaluator.score_set
     present = ~np.isnan(features[:, 0]) if features.size else np.zeros(len(features), bool)

@@ -104,6 +104,6 @@ class Sampler:
 
 
 def _noise_weights(prediction: PredictionType, a: float) -> tuple[float, float]:
-    """Return the weights of the latents and of the network's output in the predicted noise."""
+    """Return the weights of the latents and of the network's output in the predicted noise, at `alpha_bar` `a`."""
     signal, noise = math.sqrt(a), math.sqrt(1 - a)
     return {"epsilon": (0.0, 1.0), "v_prediction": (noise, signal), "sample": (1 / noise, -signal / noise)}[prediction]

@@ -59,6 +59,7 @@ class Cache:
 
     @cached_property
     def _index(self) -> dict[str, list[Path]]:
+        """Return the files that hold each key, including those that an earlier release wrote."""
         files = list(_listed_files(self.folder))
         if self._earlier:
             earlier, trusted = list(_listed_files(self.folder.with_name(self._earlier.key))), self._earlier.code

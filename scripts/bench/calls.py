@@ -16,7 +16,7 @@ import noiseknob
 from scripts.bench import fixtures
 from scripts.bench.timing import LAMS, NOISEKNOB, Bench, sweep
 
-_SETTINGS = {"sampler.steps": 2, "logger": "none"}
+_SETTINGS = {"model": "mini", "sampler.steps": 2, "logger": "none"}
 
 
 def calls(bench: Bench) -> Iterator[str]:

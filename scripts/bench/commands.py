@@ -55,7 +55,7 @@ def data(bench: Bench) -> Iterator[str]:
     yield f"ADE20K ground truth of 640×480: {median_ms(lambda: labels.read('a.jpg')):.1f} ms (target: 15 ms)"
 
     root, store = fixtures.image_folder(bench.work / "photos", 50_000), bench.folder()
-    job = ["run", "dataset=folder", f"dataset.root={root}", "evaluator=none", "runtime.batch_size=1"]
+    job = ["run", "model=mini", "dataset=folder", f"dataset.root={root}", "evaluator=none", "runtime.batch_size=1"]
     start = time.perf_counter()
     with subprocess.Popen(
         [*NOISEKNOB, *job, f"paths.cache={store}", f"paths.out={folder}"], stderr=subprocess.DEVNULL
@@ -74,7 +74,7 @@ def submit(bench: Bench) -> Iterator[str]:
         (folder / name).chmod(0o755)
     for label, job in (
         ("scenes", []),
-        ("5,000 images", ["dataset=coco", f"dataset.root={fixtures.coco(bench.work / 'coco', 5000)}"]),
+        ("5,000 images", ["model=mini", "dataset=coco", f"dataset.root={fixtures.coco(bench.work / 'coco', 5000)}"]),
     ):
         command = [
             *NOISEKNOB,
@@ -100,6 +100,7 @@ def report(bench: Bench) -> Iterator[str]:
     root = fixtures.coco(bench.work / "coco", 5000)
     job = [
         *sweep(LAMS),
+        "model=mini",
         "dataset=coco",
         f"dataset.root={root}",
         f"dataset.limit={count}",

@@ -31,7 +31,7 @@ def pq(bench: Bench) -> Iterator[str]:
 
 def export(bench: Bench) -> Iterator[str]:
     count, out = bench.images or 5000, bench.folder()
-    data = ["dataset=coco", f"dataset.root={fixtures.coco(bench.work / f'coco{count}', count)}"]
+    data = ["model=mini", "dataset=coco", f"dataset.root={fixtures.coco(bench.work / f'coco{count}', count)}"]
     bench.noiseknob(*sweep([1.1, 1.3]), *data, "sampler.steps=2", "logger=none", store=bench.work / "store", out=out)
     seconds = bench.seconds(*NOISEKNOB, "export", out)
     yield f"two points of {count} images, and their ground truth: {seconds:.1f} s (target for 5,000: 25 s)"

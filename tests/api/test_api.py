@@ -23,7 +23,7 @@ from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import Sweep
 
 pytestmark = pytest.mark.usefixtures("no_page")
-FAST = {"sampler.steps": 2, "runtime.threads": 1}
+FAST = {"model": "mini", "sampler.steps": 2, "runtime.threads": 1}
 SMALL = FAST | {"logger": "none", "dataset.limit": 2}
 
 
@@ -200,7 +200,7 @@ def test_a_second_predict_loads_nothing_again_unless_the_weights_change(photo, m
     ("given", "settings", "word"),
     [
         ("nowhere.jpg", {}, "nowhere.jpg"),
-        (__file__, {}, "JPEG"),
+        (__file__, FAST, "JPEG"),
         (np.zeros((8, 8, 3)), {}, "uint8"),
         (np.zeros((3, 8, 8), np.uint8), {}, "rows, cols, 3"),
         (None, {"schedule.lam": [1, 2]}, "one value"),
@@ -217,7 +217,15 @@ def test_the_command_writes_overlays_and_overwrites_nothing(cli, photo):
     Path("others").mkdir()
     Image.open(photo).rotate(90).save("others/a.png")
     Path("photos/a.overlay.png").write_bytes(mine := photo.read_bytes())
-    command = ["predict", photo, "others/a.png", "sampler.steps=2", "runtime.threads=1", "paths.out=photos"]
+    command = [
+        "predict",
+        photo,
+        "others/a.png",
+        "model=mini",
+        "sampler.steps=2",
+        "runtime.threads=1",
+        "paths.out=photos",
+    ]
     for _ in range(2):
         assert cli(*command).status == 0
         names = {path.name for path in Path("photos").glob("*.png")} - {"a.png", "a.overlay.png"}
@@ -228,7 +236,7 @@ def test_the_command_writes_overlays_and_overwrites_nothing(cli, photo):
     assert overlay.shape == np.asarray(Image.open(photo)).shape
     assert overlay.mean() > 40
 
-    assert cli("predict", "photos", "-m", "schedule.lam=1,1.3", "sampler.steps=2", "runtime.threads=1").status == 0
+    assert cli("predict", "photos", "-m", "schedule.lam=1,1.3", *command[3:-1]).status == 0
     stems = {path.name.removesuffix(".ids.png") for path in Path("outputs").rglob("*.ids.png")}
     assert stems == {"a.lam=1.0", "a.lam=1.3", "a.overlay.lam=1.0", "a.overlay.lam=1.3"}
 

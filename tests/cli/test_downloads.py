@@ -11,6 +11,7 @@ from PIL import Image
 from samples import write_coco
 
 from noiseknob.datasets import downloads
+from noiseknob.datasets.coco import coco100
 from noiseknob.datasets.depth import nyu
 
 
@@ -63,6 +64,32 @@ def test_coco_is_unpacked_where_the_data_set_looks(cli, run, hosted, tmp_path, m
     assert run("dataset=coco").column("items") == [3]
     monkeypatch.setattr(downloads, "COCO", [hosted(source, b"") for source in downloads.COCO])
     assert cli("download", "coco").status == 0  # Nothing is fetched again.
+
+
+def test_coco100_is_checked_file_by_file_and_resumes(cli, run, serve, reference, tmp_path, monkeypatch, no_page):
+    requests, spoiled = [], {"/images/val2017/000000000632.jpg"}
+
+    def answer(handler):
+        requests.append(handler.path)
+        top, name = handler.path[1:].split("/", 1)
+        assert top == ("images" if name.endswith(".jpg") else "panoptic_segmentation")
+        respond(handler, (reference / "coco_photos" / name).read_bytes() + b"!" * (handler.path in spoiled))
+
+    monkeypatch.setattr(downloads, "COCO100_URL", serve(answer))
+    failed = cli("download", "coco100")
+    assert failed.status == 2
+    assert "000000000632.jpg could not be downloaded: its checksum is wrong" in failed.err.splitlines()[-1]
+    run("dataset=coco100", "model=mini", ok=False).refused("noiseknob download coco100")
+
+    spoiled.clear()
+    done = cli("download", "coco100")
+    assert done.status == 0
+    assert "CC BY 4.0" in done.out
+    assert len(requests) == 201 + 1
+    settings = ["model=mini", "sampler.steps=1", "dataset.limit=3"]
+    ours = run("dataset=coco100", *settings)
+    assert ours.counts == run("dataset=coco", f"dataset.root={reference / 'coco_photos'}", *settings).counts
+    assert len(coco100(tmp_path / "home/data/coco100").ids()) == 100
 
 
 def test_a_good_checkpoint_replaces_a_saved_web_page(cli, hosted, reference, tmp_path, monkeypatch):
@@ -123,7 +150,8 @@ def test_members_that_point_outside_are_refused(cli, hosted, tmp_path, monkeypat
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "words", ["judge --id HuggingFaceTB/SmolVLM-256M-Instruct", "features --id facebook/dinov2-small", "diffusers"]
+    "words",
+    ["judge --id HuggingFaceTB/SmolVLM-256M-Instruct", "features --id facebook/dinov2-small", "diffusers", "dinoseg"],
 )
 def test_hub_files_are_fetched_by_id(cli, words):
     result = cli("download", *words.split())

@@ -192,7 +192,7 @@ def test_the_baseline_is_found_by_a_ranges_value_and_by_a_typed_path(run, cli):
 def test_the_users_file_wins_in_every_group_but_their_main_config_is_left_alone():
     mine(
         config="their_own_app: true",
-        model__mini="_target_: a.Model",
+        model__dinoseg="_target_: a.Model",
         schedule__model="lam: 1.7",
         dataset__scenes="_target_: a.Set",
         evaluator__panoptic="_target_: a.Evaluator",

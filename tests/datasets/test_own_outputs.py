@@ -30,6 +30,6 @@ def test_outputs_under_the_root_are_not_inputs(run, cli, tmp_path):
 def test_predictions_beside_the_images_are_not_inputs(cli, tmp_path):
     Image.fromarray(scene(0)[0]).save("0.png")
     for place in (".", "masks"):
-        assert cli("predict", "0.png", "sampler.steps=1", f"paths.out={place}").status == 0
+        assert cli("predict", "0.png", "model=mini", "sampler.steps=1", f"paths.out={place}").status == 0
     assert len(list(tmp_path.rglob("*.png"))) > 2
     assert folder(tmp_path).ids() == ["0.png"]

@@ -2,6 +2,7 @@
 
 import gc
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tiny_ldmseg import SIDE, save_ldmseg
 from torch._dynamo.utils import counters
 
 from noiseknob.models.base import Model
+from noiseknob.models.dinoseg.model import DinoSeg
 from noiseknob.models.ldmseg.model import LDMSeg
 from noiseknob.models.pipelines.model import Diffusers
 from noiseknob.models.sd.model import StableDiffusion
@@ -33,11 +35,12 @@ needs_a_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory, sd):
+def models(tmp_path_factory, sd, dinoseg):
     folder = tmp_path_factory.mktemp("ldmseg")
     save_ldmseg(folder)
     return {
         "ldmseg": Model(LDMSeg(folder / "ldmseg.pt", str(folder), SIDE)),
+        "dinoseg": Model(DinoSeg(Path(dinoseg[0].partition("=")[2]), dinoseg[1].partition("=")[2])),
         "sd15": Model(StableDiffusion(sd[1].partition("=")[2], image_size=16)),
         "pipeline": Model(Diffusers(str(tiny_pipelines.saved("ddpm")))),
     }
@@ -77,12 +80,12 @@ def test_the_device_agrees_with_float32_on_the_cpu(models, name, precision, allo
     assert gap(samples(model, engine_of(model, DEVICE, precision)), expected) <= allowed
 
 
-@pytest.mark.parametrize("name", ["ldmseg", "sd15", "pipeline"])
+@pytest.mark.parametrize("name", ["ldmseg", "dinoseg", "sd15", "pipeline"])
 def test_compiled_sampling_is_equal_and_compiles_once(models, name):
     model = models[name]
     engine = engine_of(model, DEVICE)
     eager = samples(model, engine)
-    if not (GPU or model.is_pipeline):
+    if not GPU and name in ("ldmseg", "sd15"):
         optimize_for_cuda(engine.loaded.unet)
     torch.compiler.reset()
     counters.clear()
@@ -115,6 +118,12 @@ def test_a_sweep_with_overlap_in_half_precision_scores_as_on_the_cpu(run):
     assert facts["precision"] == "float16"
     assert (facts["timing"]["device"] != "cpu") == GPU
     assert result.column("pq") == pytest.approx(expected.column("pq"), abs=1.5)
+
+
+def test_dinoseg_runs_on_the_device_in_half_precision(run, dinoseg):
+    result = run("model=dinoseg", *dinoseg, f"runtime.device={DEVICE}", "runtime.precision=half", "sampler.ensemble=3")
+    assert result.work("decoded") == 6 * 3
+    assert result.column("items") == [6]
 
 
 def test_images_are_generated_on_the_device(run, sd, prompts):

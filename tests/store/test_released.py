@@ -40,7 +40,10 @@ def assert_same_figures(rows, earlier, but=()):
 
 def again(cli, name, *overrides):
     command = "tune" if name == "tune" else "run"
-    result = cli(command, *json.loads(Path("commands.json").read_text())[name].split(), "paths.out=new", *overrides)
+    upgrade = ["model=mini"] if name in ("photos", "ensemble") else []  # As CHANGELOG.md says for 0.3.0.
+    result = cli(
+        command, *upgrade, *json.loads(Path("commands.json").read_text())[name].split(), "paths.out=new", *overrides
+    )
     result.folder = Path("new")
     assert result.status == 0, result.err
     return result

@@ -17,7 +17,7 @@ from noiseknob.models.dinoseg.encoder import Condition, pair_logits, sum_by_toke
 from noiseknob.schedules.tables import scaled_linear
 
 BITS = 16
-LATENT_SCALE = 0.25  # A clean bit is plus or minus this.
+LATENT_SCALE = 0.2  # A clean bit is plus or minus this.
 _WIDTH, _LAYERS = 48, 4
 _AGREEMENT_SCALE = 8 / BITS  # The factor on the dot product of two codes, in a logit.
 
@@ -71,6 +71,7 @@ class _GroupingLayer(nn.Module):
         return logits.clamp_(min=-30).sigmoid()  # The clamp avoids slow denormal numbers.
 
     def forward(self, hidden: Tensor, belief: Tensor, inputs: _TokenInputs) -> tuple[Tensor, Tensor]:
+        """Return the tokens' next hidden state and belief."""
         h, sizes = self.norm(hidden), inputs.sizes
         query, key, value = self.query_key_value(h).split([8, 8, 16], -1)
         summands = torch.cat([inputs.evidence, sizes * belief, sizes * value, sizes], -1)

@@ -1,7 +1,5 @@
 """Loads a pipeline and its LoRA, and reports any failure as a UserError."""
 
-import contextlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,29 +11,6 @@ from noiseknob.errors import UserError, one_line
 from noiseknob.hub import load_component
 from noiseknob.models.pipelines.checkpoint import read_weights
 from noiseknob.models.pipelines.source import PipelineSource
-
-
-@contextlib.contextmanager
-def silence_libraries() -> Iterator[None]:
-    """Hide the warnings, logs and progress bars of diffusers and transformers.
-
-    They warn about leftover options on every batch, and draw their bars over noiseknob's. The problems that matter
-    are checked for in this package.
-    """
-    libraries = [diffusers.utils.logging]
-    if diffusers.utils.is_transformers_available():
-        from transformers.utils import logging
-
-        libraries.append(logging)
-    with contextlib.ExitStack() as undo, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for library in libraries:
-            undo.callback(library.set_verbosity, library.get_verbosity())
-            library.set_verbosity(library.CRITICAL)
-            if library.is_progress_bar_enabled():
-                undo.callback(library.enable_progress_bar)
-                library.disable_progress_bar()
-        yield
 
 
 def import_pipeline_class(source: PipelineSource, name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from noiseknob.errors import UserError, require_package
 from noiseknob.files import digest_path, read_json
+from noiseknob.hub import silence_libraries
 from noiseknob.models.base import NOTHING, check_image_size
 from noiseknob.models.pipelines.checks import (
     REQUIRED,
@@ -162,7 +163,7 @@ class Diffusers(PipelineModel):
         return super().fingerprint() | {"lora": self.lora and digest_path(locate_lora(self.lora))}
 
     def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
-        from noiseknob.models.pipelines.loading import load_lora, silence_libraries
+        from noiseknob.models.pipelines.loading import load_lora
         from noiseknob.models.pipelines.run import ImageRunner
 
         with silence_libraries():
@@ -237,7 +238,6 @@ class Marigold(PipelineModel):
             check_image_size(self.image_size)
 
     def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
-        from noiseknob.models.pipelines.loading import silence_libraries
         from noiseknob.models.pipelines.run import DepthRunner
 
         with silence_libraries():

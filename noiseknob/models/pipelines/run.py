@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from noiseknob.errors import NotFinite, UserError, is_out_of_memory, one_line
+from noiseknob.hub import silence_libraries
 from noiseknob.models.pipelines.checks import (
     call_parameters,
     check_settings,
@@ -25,7 +26,7 @@ from noiseknob.models.pipelines.checks import (
     no_eta_error,
 )
 from noiseknob.models.pipelines.cpu import optimize_for_cpu
-from noiseknob.models.pipelines.loading import networks_of, silence_libraries
+from noiseknob.models.pipelines.loading import networks_of
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import MODEL, Schedule
 from noiseknob.schedules.rescale import (

@@ -230,6 +230,7 @@ def locate_lora(name: str, fetch: bool = False) -> Path:
 
 
 def _locate_hub_lora(name: str, repository: str, file: str, fetch: bool) -> Path:
+    """Return the local path of a LoRA on the Hub. With `fetch`, download it if necessary."""
     from huggingface_hub import hf_hub_download, list_repo_files
 
     folder = cached_snapshot(repository)

@@ -34,6 +34,7 @@ class DepthAccuracy:
     metrics: ClassVar = (Metric("abs_rel", higher_is_better=False, digits=2), Metric("delta1", digits=2))
 
     def score(self, case: Case) -> ItemScores:
+        """Return the item's AbsRel and delta1, over the pixels that have a valid true depth."""
         output, truth = case.output.squeeze(), np.squeeze(case.truth)
         if output.shape != truth.shape:
             raise UserError(

@@ -54,6 +54,7 @@ class XIQE(JudgeEvaluator):
             yield name, verdict
 
     def score(self, case: Case) -> ItemScores:
+        """Return the judge's three ratings, and their sum as `overall`. The sum is None if a rating is missing."""
         row = super().score(case)
         scores = [row[name] for name in TURNS]
         return row | {"overall": None if None in scores else sum(scores)}

@@ -50,6 +50,7 @@ def _parse_matching(details: Any) -> Matching | None:
 
 
 def _prediction_panel(example: Example, matching: Matching | None) -> Panel:
+    """Return the panel of the predicted segments, marked by their matching if there is one."""
     ids, marks, caption = resized(example.output, example.shape), {}, "Grey: void."
     if ids.dtype == bool:
         ids = ids.astype(np.uint8)
@@ -68,6 +69,7 @@ def _prediction_panel(example: Example, matching: Matching | None) -> Panel:
 
 
 def _truth_panel(ids: IdMap, matching: Matching | None) -> Panel:
+    """Return the panel of the true segments, marked by their matching if there is one."""
     marks, default_mark, caption = {}, "plain", ""
     if matching:
         marks = {id_: "matched" for id_, _, _ in matching.matched} | dict.fromkeys(matching.missed, "missed")

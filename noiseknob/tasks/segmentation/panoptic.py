@@ -82,6 +82,7 @@ class PanopticQuality:
         }
 
     def score(self, case: Case) -> ItemScores:
+        """Return the item's counts of matched, false and missed segments, and the sum of the matches' IoUs."""
         truth: Panoptic = case.truth
         if case.output.shape != truth.ids.shape:
             raise ValueError(f"the id map of {case.id} is {case.output.shape}, its ground truth {truth.ids.shape}")

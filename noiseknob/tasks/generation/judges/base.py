@@ -147,6 +147,7 @@ class JudgeEvaluator:
         raise NotImplementedError
 
     def score(self, case: Case) -> ItemScores:
+        """Return the judge's score for each metric, with its replies as details. A missing score is None."""
         row: ItemScores = {metric.name: None for metric in self.metrics}
         details = {}
         try:
