@@ -20,7 +20,7 @@ from noiseknob.run.planning import SweepConfig
 from noiseknob.sweeps.sweep import Sweep
 
 _TABLE_1_HINT = """
-This was model=mini, on synthetic scenes. For real images, on this machine:
+This was model=mini, which knows only synthetic scenes. For real images, on this machine:
   noiseknob download coco100
   noiseknob run -m schedule.lam=0.8,0.9,1.0,1.1,1.2,1.3,1.4,1.5 dataset=coco100
 For the paper's Table 1, on a GPU:
