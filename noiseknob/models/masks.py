@@ -27,16 +27,16 @@ class Masks:
         self.logits, self.size = logits.contiguous(), size
         self.chunk_size = max(1, _VALUES_AT_ONCE.get(logits.device.type, 2**24) // (size[0] * size[1]))
         self._sigmoid_area_cache: dict[tuple[float, int], int] = {}
-        self._confident_label_cache: dict[float, tuple[NDArray[np.uint8], list[int]]] = {}
+        self._confident_label_cache: dict[float, tuple[NDArray[np.integer], list[int]]] = {}
 
         # Compute each pixel's argmax and its softmax probability, a few labels at a time. `top` is the largest logit
         # so far, and `total` is the sum of exp(logit - top).
         top, total = logits.new_full(size, -torch.inf), logits.new_zeros(size)
-        self.labels = torch.zeros(size, dtype=torch.uint8, device=logits.device)
+        self.labels = logits.new_zeros(size, dtype=torch.uint8 if len(logits) < 256 else torch.int32)
         for start in range(0, len(logits), self.chunk_size):
             part = self._resized(self.logits[start : start + self.chunk_size])
             best, label = part.max(0)
-            self.labels = torch.where(best > top, (label + start).to(torch.uint8), self.labels)
+            self.labels = torch.where(best > top, (label + start).to(self.labels.dtype), self.labels)
             best = torch.maximum(best, top)
             # The clamp changes no float32 sum, and avoids slow denormal numbers.
             total = total * (top - best).clamp_(min=-80).exp_() + part.sub_(best).clamp_(min=-80).exp_().sum(0)
@@ -62,15 +62,15 @@ class Masks:
             )
         return [self._sigmoid_area_cache[mask_th, label] for label in labels]
 
-    def _confident_labels(self, mask_th: float) -> tuple[NDArray[np.uint8], list[int]]:
+    def _confident_labels(self, mask_th: float) -> tuple[NDArray[np.integer], list[int]]:
         """Return the map of labels, with 0 where the confidence is below `mask_th`, and each label's area."""
         if mask_th not in self._confident_label_cache:
             labels = self.labels * (self.confidence >= mask_th)
-            areas = labels.flatten().bincount(minlength=256).tolist()
+            areas = labels.flatten().bincount(minlength=len(self.logits)).tolist()
             self._confident_label_cache[mask_th] = labels.cpu().numpy(), areas
         return self._confident_label_cache[mask_th]
 
-    def __call__(self, mask_th: float, count_th: int, overlap_th: float) -> NDArray[np.uint8]:
+    def __call__(self, mask_th: float, count_th: int, overlap_th: float) -> NDArray[np.integer]:
         """Return the id map, in which a segment's id is its label + 1, and 0 is void.
 
         Args:
@@ -81,7 +81,7 @@ class Masks:
         """
         labels, areas = self._confident_labels(mask_th)
         large = [label for label in range(1, len(self.logits)) if areas[label] >= max(count_th, 1)]
-        ids = np.zeros(256, np.uint8)
+        ids = np.zeros(len(self.logits), labels.dtype)
         for label, sigmoid_area in zip(large, self._sigmoid_areas(large, mask_th), strict=True):
             if sigmoid_area == 0 or areas[label] / sigmoid_area >= overlap_th:
                 ids[label] = label + 1

@@ -44,7 +44,7 @@ def test_the_docs_page_runs_in_a_notebook(monkeypatch, tmp_path):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     cells = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     checks = """
-assert again.equals(table) and table["pq"].min() > 0 and ids.shape == photo.shape[:2] and ids.any()
+assert again.equals(table) and table["pq"].min() > 0 and ids.shape == image.shape[:2] and ids.any()
 assert covered["covered"].between(1, 100).all() and len(study.trials) == 4 and final["items"].eq(8).all()
 Coverage.score = lambda self, case: {"covered": -1}
 assert noiseknob.sweep(trials | {"evaluator": Coverage}, report=False)["covered"].item() == -1

@@ -192,6 +192,13 @@ def test_id_maps_and_pq_are_the_official_ones(run, cli, tiny, folder, reference)
             assert (ours != read_ids(png)).sum() <= 20
 
 
+@pytest.mark.parametrize("labels", [255, 256, 300])
+def test_every_label_of_a_wider_decoder_keeps_its_own_id(labels):
+    logits = 40 * torch.eye(labels).repeat_interleave(4, 1)[:, None] - 20
+    ids = Masks(logits, (1, 4 * labels))(mask_th=0.5, count_th=1, overlap_th=0.5)
+    assert ids[0, 1::4].tolist() == [0, *range(2, labels + 1)]
+
+
 def test_full_size_networks_have_the_official_keys(reference):
     official = json.loads((reference / "ldmseg/full_size_keys.json").read_text())
     with torch.device("meta"):
