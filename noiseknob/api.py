@@ -13,7 +13,6 @@ from PIL import Image
 
 from noiseknob.analysis.series import check_plot
 from noiseknob.config.compose import compose
-from noiseknob.config.secrets import without_secrets
 from noiseknob.config.settings import Settings, to_overrides, with_main_targets_renamed
 from noiseknob.errors import PointError, UserError
 from noiseknob.plugins.imports import held_names, import_paths
@@ -173,7 +172,7 @@ def _compose_request(
     options = ["--config-dir", str(config_dir)] if config_dir else []
     command = ["noiseknob", "run", "-m", *options, *overrides]
     points = [with_main_targets_renamed("", point) for point in request.points]
-    return replace(request, points=points, command=without_secrets(command))
+    return replace(request, points=points, command=command)
 
 
 def _optional_path(folder: Folder | None) -> Path | None:

@@ -1,8 +1,14 @@
 """Exceptions that are shown to the user as one line, and helpers for errors and warnings."""
 
 import re
+import site
+import sysconfig
+import traceback
 import warnings
 from importlib.util import find_spec
+
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+plugin_packages: set[str] = set()  # The top-level packages of the classes that users' configs have named.
 
 
 class UserError(Exception):
@@ -20,6 +26,36 @@ class NotFinite(PointError):
 def one_line(error: object) -> str:
     """Return an error's message on one line, or the name of its type if the message is empty."""
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def user_location(error: BaseException) -> str | None:
+    """Return the file and line of the user's code that an error came from, or None if it passed through none.
+
+    That is the innermost frame outside noiseknob and the libraries, or else the innermost one of an installed plug-in.
+    """
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}, line {error.lineno}"
+    own, installed = [], []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "noiseknob" and not file.startswith((*LIBRARY_FOLDERS, "<frozen", "<string")):
+            own.append(f"{file}, line {line}")
+        elif package in plugin_packages:
+            installed.append(f"{file}, line {line}")
+    return next(reversed(own or installed), None)
+
+
+def with_location(error: BaseException) -> str:
+    """Return an error's message on one line, followed by where in the user's code it arose, if it did."""
+    location = user_location(error)
+    return f"{one_line(error)} (in {location})" if location else one_line(error)
+
+
+def error_summary(error: BaseException) -> str:
+    """Return one line for any error. One that noiseknob did not raise on purpose also gets its type and location."""
+    if isinstance(error, UserError | PointError):
+        return one_line(error)
+    return f"{type(error).__name__}: {with_location(error)}"
 
 
 def require_package(module: str, extra: str, user: str) -> None:

@@ -20,7 +20,6 @@ import xxhash
 from noiseknob.errors import UserError
 
 MAX_TEXT_BYTES = 2**30
-MARKER = ".noiseknob"  # A file of this name marks every folder that noiseknob writes to.
 _LARGE_FILE_BYTES = 2**26  # From this size on, a file is hashed again only if it has been written to.
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".gguf")
 

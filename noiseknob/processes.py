@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, TypeVar
 
-from noiseknob.errors import PointError, UserError, one_line
+from noiseknob.errors import PointError, UserError, error_summary, user_location
 
 T = TypeVar("T")
 # A terminal or SLURM sends these to every process. Only the parent handles them, and it then ends its children.
@@ -200,7 +200,7 @@ def _result_or_error(name: str, function: Callable[..., Any], *arguments: Any) -
         return type(error)(str(error))
     except Exception as error:
         is_system_error = isinstance(error, OSError) and type(error).__module__ == "builtins"
-        failure = error if is_system_error else PointError(f"{type(error).__name__}: {one_line(error)}")
+        failure = error if is_system_error and not user_location(error) else PointError(error_summary(error))
         failure.add_note(f"In {name}:\n{traceback.format_exc()}")
         return failure
 

@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -43,6 +44,13 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("NOISEKNOB_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def restored_environment():
+    """Undoes what a command that runs in this process adds to the environment."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @dataclass

@@ -4,5 +4,6 @@ labels: null
 ignore: auto
 exif: auto
 crowds: auto
+groups: none
 limit: null
 haze: 0.0

@@ -1,16 +1,17 @@
 """Compares the points of one or more sweeps: their metrics, their paired differences, and which one wins."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from noiseknob.analysis.rows import Row, can_be_checked, check_comparable, describe, grouped
-from noiseknob.analysis.verdicts import mark_winners
+from noiseknob.analysis.verdicts import mark_choice, mark_winners
 from noiseknob.errors import UserError
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 
 SEED = "sampler.seed"
-_SHOWN_IF_ANY = ("missing", "cut_short")  # Counts that are shown when above 0, even if no evaluator declares them.
+_SCHEDULE_NAMES = ("schedule", "schedule.name")
+_SHOWN_IF_ANY = ("missing", "blanked", "cut_short")  # These counts are shown when above 0, even if none is declared.
 
 
 def _config_keys(point: PointSpec) -> Iterator[str]:
@@ -53,17 +54,33 @@ def _without_duplicates(same_settings: list[Row]) -> list[Row]:
     return kept
 
 
+def _models_differ_in_schedules(points: Sequence[PointSpec]) -> bool:
+    """Return whether the models were sampled under different schedules, as each one's own may be."""
+    by_model = grouped(points, lambda point: point.config["model"])
+    return len({frozenset(point.setting("schedule.name") for point in same) for same in by_model}) > 1
+
+
+def _changes_measurement(key: str, points: Sequence[PointSpec]) -> bool:
+    """Return whether a key changes the data, the scoring or the noise, so that its values do not compete."""
+    group, _, name = key.partition(".")
+    is_postprocessing = any(name in point.postprocessing for point in points)
+    return key == SEED or group == "dataset" or (group == "evaluator" and not is_postprocessing)
+
+
 class Comparison:
     """The rows of one or more sweeps, each with its difference from its baseline, and the winners marked.
 
     Args:
         sweeps: The sweeps to merge.
-        baseline: The settings that identify a baseline row. It defaults to the first sweep's own, and without that
-            a baseline is a row with the model's own schedule and every knob at its default.
+        baseline: The settings that identify a baseline row. It defaults to the first sweep's own. Without that, a
+            baseline has the model's own schedule and every knob at its default. If no knob is swept, it is the first
+            row on the same data under the same evaluator.
 
     Attributes:
         keys: The keys that label the rows.
         rows: One row for each distinct point, finished or not.
+        sweeps_knob: Whether the rows differ in their knobs, or in a schedule that is not their model's own.
+        choice: What `noiseknob tune` chose, if this is its sweep alone.
         pooled: The same rows, with those that differ only by seed joined into one.
         families: The pooled rows, in groups that compete for one winner.
         metrics: The metrics of all rows.
@@ -86,12 +103,28 @@ class Comparison:
         for alike in grouped(finished, lambda row: row.labels_without("schedule", "sampler", "dataset.haze")):
             for row in alike[1:]:
                 check_comparable(alike[0].results[0], row.results[0])
+        points = [row.point for row in self.rows]
+        self._own_schedules_differ = _models_differ_in_schedules(points)
+        self.sweeps_knob = len(grouped(self.rows, self._schedule_labels)) > 1
+        if self.chosen_baseline or self.sweeps_knob:
+            self._compared_keys = list(self.chosen_baseline or ["schedule"])
+        else:
+            self._compared_keys = [key for key in self.keys if not _changes_measurement(key, points)]
         self._choose_baselines()
         self._compute_deltas(self.rows)
+        if baseline and len(self.rows) > 1 and all(row.baseline in (None, row) for row in self.rows):
+            raise UserError(
+                f"--baseline {describe(baseline)} leaves nothing to compare, since no other point differs from it in "
+                "that alone; give a --baseline for each key in which they differ"
+            )
         self.pooled = self._pool_seeds() if SEED in self.keys and SEED not in self.chosen_baseline else self.rows
         self.families = grouped(self.pooled, self.family_labels)
-        family_names = [describe(self.distinguishing_labels(family)) for family in self.families]
-        self.verdicts = mark_winners(self.families, family_names)
+        self.choice = sweeps[0].choice if len(sweeps) == 1 else None
+        if self.choice:
+            self.verdicts = [mark_choice(self.pooled, self.choice)]
+        else:
+            family_names = [describe(self.distinguishing_labels(family)) for family in self.families]
+            self.verdicts = mark_winners(self.families, family_names)
 
     @property
     def unfinished(self) -> list[Row]:
@@ -103,7 +136,19 @@ class Comparison:
 
     def family_labels(self, row: Row) -> dict[str, Any]:
         """Return the labels that a row shares with the rows that it competes with."""
-        return row.labels_without(*self.chosen_baseline or ["schedule"])
+        labels = row.labels_without(*self._compared_keys)
+        if "schedule.name" in self._compared_keys or self._schedule_follows_model(row):
+            return {key: value for key, value in labels.items() if key not in _SCHEDULE_NAMES}
+        return labels
+
+    def _schedule_follows_model(self, row: Row) -> bool:
+        """Return whether the row's schedule differs from that of other rows only because its model does."""
+        return self._own_schedules_differ and row.point.has_own_schedule
+
+    def _schedule_labels(self, row: Row) -> dict[str, Any]:
+        """Return the row's labels under `schedule`, without a name that only follows its model."""
+        hidden = _SCHEDULE_NAMES if self._schedule_follows_model(row) else ()
+        return {k: v for k, v in row.labels.items() if k.partition(".")[0] == "schedule" and k not in hidden}
 
     def distinguishing_labels(self, family: Sequence[Row]) -> dict[str, Any]:
         """Return the labels that tell this family from the others."""
@@ -118,11 +163,14 @@ class Comparison:
             return f"{shared}, at each row's own {' and '.join(varying)}"
         return "; ".join(dict.fromkeys(row.name() for row in baselines))
 
-    def _is_baseline(self, row: Row) -> bool:
-        if not self.chosen_baseline:
-            return row.point.is_baseline
-        settings = {key: row.point.setting(key) for key in self.chosen_baseline}
-        return all(value in (settings[key], str(settings[key])) for key, value in self.chosen_baseline.items())
+    def _possible_baselines(self) -> set[Row]:
+        """Return the rows that others may be compared with."""
+        if self.chosen_baseline:
+            return {row for row in self.rows if row.point.has_settings(self.chosen_baseline)}
+        if self.sweeps_knob:
+            return {row for row in self.rows if row.point.is_baseline}
+        families = grouped(self.rows, lambda row: self.family_labels(row) | {SEED: None})
+        return {row for rows in families for row in rows if row.labels_without(SEED) == rows[0].labels_without(SEED)}
 
     def _choose_baselines(self) -> None:
         """Give each row the baseline in its family that shares the most labels with it. Ties go to its own sweep."""
@@ -131,21 +179,24 @@ class Comparison:
             shared = sum(candidate.labels[key] == value for key, value in row.labels.items())
             return shared, candidate.results[0].sweep is row.results[0].sweep
 
+        possible = self._possible_baselines()
         for family in grouped(self.rows, self.family_labels):
-            candidates = [row for row in family if self._is_baseline(row)]
+            candidates = [row for row in family if row in possible]
             if not candidates:
                 continue
             for row in family:
                 ranks = [similarity(row, candidate) for candidate in candidates]
                 row.baseline = candidates[ranks.index(max(ranks))]
-        if self.chosen_baseline and not any(row.baseline for row in self.rows):
+        if self.chosen_baseline and not possible:
             raise UserError(
                 f"no point has {describe(self.chosen_baseline)}; give --baseline a key and value of the table"
             )
 
-    def _compute_deltas(self, rows: Iterable[Row]) -> None:
+    def _compute_deltas(self, rows: Sequence[Row]) -> None:
+        """Set each row's `deltas`. A baseline gets its zeros only if another row is compared with it."""
+        in_use = {row.baseline for row in rows if row.baseline is not row}
         for row in rows:
-            row.deltas = row.differences(row.baseline, self.metrics) if row.baseline else {}
+            row.deltas = row.differences(row.baseline, self.metrics) if row.baseline and row.baseline in in_use else {}
 
     def _pool_seeds(self) -> list[Row]:
         """Return one row for each set of rows that differ only by seed, with a baseline that is pooled likewise."""
@@ -170,7 +221,7 @@ class Comparison:
         for name in sorted(names):
             for row in finished:
                 if name in row.results[0].scores.described["category"]:
-                    baseline = Row(row.baseline.results, {}, name) if row.baseline else None
+                    baseline = Row(row.baseline.results, {}, name) if row.baseline and row.deltas else None
                     rows.append(Row(row.results, {"category": name} | row.labels, name, baseline))
         self._compute_deltas(rows)
         return rows

@@ -10,7 +10,7 @@ from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row, can_be_checked, describe, has_exact_record
 from noiseknob.analysis.series import PASSES, requested_plot
 from noiseknob.analysis.verdicts import best_thresholds, lam_verdict, rank_knobs, sign_of
-from noiseknob.stats.bootstrap import detectable_gain, metric_interval, units_needed
+from noiseknob.stats.bootstrap import detectable_gain, units_needed
 from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.results import COMPILE_WORKS
 from noiseknob.sweeps.sweep import Sweep
@@ -37,7 +37,7 @@ def failure_lines(comparison: Comparison) -> list[str]:
     lines = []
     for row in comparison.rows:
         if error := row.results[0].error():
-            lines.append(f"{describe(row.labels)} failed: {error}")
+            lines.append(f"{describe(row.labels)} failed: {error}. Details: {row.results[0].folder / 'error.txt'}")
         elif not row.finished:
             lines.append(f"{describe(row.labels)} is missing")
     return lines
@@ -45,9 +45,11 @@ def failure_lines(comparison: Comparison) -> list[str]:
 
 def _winner_lines(comparison: Comparison) -> list[str]:
     """Return the lines on how `lam` ranks, which row wins, and what stricter thresholds gain."""
+    if comparison.choice:
+        return [*comparison.verdicts, *_threshold_lines(comparison)]
     lines = [*_ranking_lines(comparison), *comparison.verdicts]
     rows = comparison.pooled
-    if any(row.best for row in rows) and len(rows) > 2 and not comparison.sweeps[0].baseline:
+    if any(row.best for row in rows) and len(rows) > 2:
         lines.append(
             "The best point was picked on the items that it is scored on; the tune command keeps the two apart."
         )
@@ -68,10 +70,10 @@ def _ranking_lines(comparison: Comparison) -> Iterator[str]:
 
 
 def _threshold_lines(comparison: Comparison) -> Iterator[str]:
-    """Yield what the best stricter threshold gains without any knob, for each family of several rows."""
+    """Yield what the best stricter threshold gains without any knob, for each family that sweeps a knob."""
     for family in comparison.families:
         row = next((row for row in family if row.controls), None)
-        if row and len(family) > 1:
+        if row and len(family) > 1 and comparison.sweeps_knob:
             metric = row.point.metrics[0]
             best = best_thresholds(row, metric)[0]
             text = (
@@ -139,9 +141,11 @@ def _budget_lines(comparison: Comparison) -> list[str]:
     if not alike or any(math.isnan(row.value(metric)) for row in rows):
         return []
 
-    scores = {row: sign_of(metric) * row.value(metric) for row in rows if row.point.passes <= reference.point.passes}
-    best = max(scores, key=lambda row: (scores[row], row is reference))
     passes = reference.point.passes
+    affordable = [row for row in rows if row.point.passes <= passes and row.pairs_with(reference)]
+    gains = {row: sign_of(metric) * row.difference(reference, metric).value for row in affordable}
+    as_good = [row for row in affordable if gains[row] >= 0]
+    best = max(as_good, key=lambda row: (gains[row], row is reference), default=reference)
     reference_name = f"one sample of {passes} steps"
     if best is reference:
         return [f"Within {passes} passes, nothing beats {reference_name} at lam=1.0."]
@@ -150,11 +154,12 @@ def _budget_lines(comparison: Comparison) -> list[str]:
         f"Within {passes} passes the best {metric.name} is at {best.name()}: "
         f"{gain} against {reference_name} at lam=1.0."
     ]
-    if best.baseline is not best and metric.name in best.deltas:
-        lines.append(f"Of that gain, {best.deltas[metric.name].text(metric.digits)} is the knob's.")
-    else:
+    same_sampler = [row for row in affordable if row.labels_without("schedule") == best.labels_without("schedule")]
+    if best.point.is_baseline:
         lines.append("None of that gain is the knob's.")
-    cheapest = min((row for row in scores if scores[row] >= scores[reference]), key=lambda row: row.point.passes)
+    elif without_knob := next((row for row in same_sampler if row.point.is_baseline), None):
+        lines.append(f"Of that gain, {best.difference(without_knob, metric).text(metric.digits)} is the knob's.")
+    cheapest = min(as_good, key=lambda row: (row.point.passes, -gains[row]))
     if cheapest.point.passes < passes:
         lines.append(
             f"The {metric.name} of {reference_name} is reached in {cheapest.point.passes} passes, at {cheapest.name()}."
@@ -190,11 +195,11 @@ def _verify_checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
                 f"{row.difference(reference, metric).text(metric.digits)}."
             )
     if (published := reference.point.published.get(metric.name)) is not None:
-        own = metric_interval(metric, reference.terms(metric), reference.groups)
+        own = reference.intervals[metric.name]
         verdict = "lies within" if own.low <= published <= own.high else "lies OUTSIDE"
         yield (
             f"the published {published} {verdict} the sampling error of lam 1, {own.value:.1f} "
-            f"[{own.low:.1f}, {own.high:.1f}]. docs/verify.md says what to look at if it does not."
+            f"{own.bounds_text(1)}. docs/verify.md says what to look at if it does not."
         )
     if outcome := next(filter(None, (row.results[0].facts.get("compile") for row in comparison.rows)), None):
         failure = f"FAILED ({outcome}); the full table will run without it, and slower"

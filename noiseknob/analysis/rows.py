@@ -12,9 +12,15 @@ from numpy.typing import NDArray
 
 from noiseknob.errors import UserError
 from noiseknob.schedules.knobs import Schedule
-from noiseknob.stats.bootstrap import Interval, metric_difference, simultaneous_differences
+from noiseknob.stats.bootstrap import (
+    NO_INTERVAL,
+    Interval,
+    metric_difference,
+    metric_interval,
+    simultaneous_differences,
+)
 from noiseknob.stats.metrics import Floats, Metric, SetScore
-from noiseknob.stats.sets import set_difference
+from noiseknob.stats.sets import set_difference, set_interval
 from noiseknob.sweeps.results import ControlScores, Result
 from noiseknob.sweeps.sweep import PointSpec
 
@@ -62,7 +68,7 @@ class Row:
         labels: The settings that name the row, by key.
         category: If given, only the items of this category count.
         baseline: The row that it is compared with. A baseline is its own baseline.
-        deltas: Its paired differences from the baseline, by metric name.
+        deltas: Its paired differences from the baseline, by metric name. It is empty if no comparison involves it.
         mark: Empty, or a text such as `* best` if it is the winner of its family.
     """
 
@@ -155,10 +161,31 @@ class Row:
             return math.nan if (value := self.set_score(metric).value) is None else value
         return float(metric.ratio(np.nansum(self.terms(metric), 0)))
 
+    @cached_property
+    def intervals(self) -> dict[str, Interval]:
+        """Each of its metrics with its own 95% interval, by name. It is empty if the row is unfinished."""
+        return {metric.name: self._interval(metric) for metric in self.point.metrics if self.finished}
+
+    def _interval(self, metric: Metric) -> Interval:
+        if math.isnan(self.value(metric)):
+            return NO_INTERVAL
+        if metric.over_set:
+            return set_interval(self.set_score(metric), self.groups[: self.items()])
+        return metric_interval(metric, self.terms(metric), self.groups)
+
     def total(self, column: str) -> int:
         """Return the sum of a per-item column over all items and seeds, or 0 if there is no such column."""
         results = [result for result in self.results if column in result.scores.columns]
         return int(sum(np.nansum(result.scores.columns[column][self._item_selector(result)]) for result in results))
+
+    def has_scores(self) -> Floats:
+        """Return 0 for each item that was blanked or lacks a score, and 1 for the others, in the order of `terms`."""
+        by_seed = []
+        for result in self.results:
+            flags = [column for name, column in result.scores.columns.items() if name in ("missing", "blanked")]
+            scored = np.nansum([np.zeros(result.point.items), *flags], 0) == 0
+            by_seed.append(scored[self._item_selector(result)])
+        return np.concatenate(by_seed).astype(np.float64)
 
     def sums(self, metric: Metric) -> Floats:
         """Return a metric's numerator and denominator, summed over the items. Both are 0 if a column is absent."""

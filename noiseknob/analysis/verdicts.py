@@ -1,6 +1,7 @@
 """Decides which row wins beyond chance, and ranks `lam` against the other knobs and the thresholds."""
 
 import math
+import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,9 @@ from noiseknob.analysis.rows import Row, describe, grouped, simultaneous_band
 from noiseknob.schedules.knobs import KNOBS, LEVEL_OPTIONS, Schedule
 from noiseknob.stats.bootstrap import Interval, detectable_gain, units_needed
 from noiseknob.stats.metrics import Metric
+from noiseknob.sweeps.sweep import Choice
 
+CHOSEN = "* chosen"
 MIN_UNITS = 10  # On fewer items a bootstrap interval is too often wrong to name a winner by.
 
 
@@ -25,6 +28,19 @@ def mark_winners(families: Sequence[Sequence[Row]], names: Sequence[str]) -> lis
     contests = [(rows, name) for rows, name in zip(families, names, strict=True) if _is_contest(rows)]
     verdicts = [(name, _verdict(rows, name, len(contests))) for rows, name in contests]
     return [f"{name}: {verdict}" if name else verdict for name, verdict in verdicts if verdict]
+
+
+def mark_choice(rows: Sequence[Row], choice: Choice) -> str:
+    """Set the `mark` of the row that `tune` chose, and return a sentence with its overrides and its gain."""
+    row = next(row for row in rows if row.point.has_settings(choice.settings))
+    row.mark, metric, text = CHOSEN, row.point.metrics[0], f"Chosen: {shlex.join(choice.overrides)}"
+    if row.baseline is row:
+        return f"{text}, which is the baseline."
+    gain = row.deltas.get(metric.name)
+    if gain is None or math.isnan(gain.value):
+        return f"{text}."
+    doubt = "" if gain.excludes_zero() and gain.units >= MIN_UNITS else ", which may be chance"
+    return f"{text}. On the reporting half it changes {metric.name} by {gain.text(metric.digits)}{doubt}."
 
 
 def _is_contest(rows: Sequence[Row]) -> bool:
@@ -72,7 +88,7 @@ def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | No
         if not all(top.pairs_with(row) for _, row in pairs):
             return None
         gaps = simultaneous_band(pairs, metric, contests)
-        closest = min(range(len(gaps)), key=lambda n: _least_gain(gaps[n], metric))
+        closest = _closest(gaps, metric)
         gap, single, against = gaps[closest], top.difference(pairs[closest][1], metric), "the closest other point"
 
     extreme = "highest" if metric.higher_is_better else "lowest"
@@ -94,8 +110,17 @@ def _gain(row: Row, fallback: Row, metric: Metric) -> float:
 
     The rows' own means cannot be ranked, since they may be over different items.
     """
+    if row.baseline is row:
+        return 0.0
     delta = (row.deltas if row.baseline else row.differences(fallback, [metric])).get(metric.name)
     return sign_of(metric) * delta.value if delta else math.nan
+
+
+def _closest(gaps: Sequence[Interval], metric: Metric) -> int:
+    """Return the index of the lead that is least certain. Leads without a usable interval come first, by their size."""
+    if undecided := [n for n, gap in enumerate(gaps) if math.isnan(gap.low) or gap.units < MIN_UNITS]:
+        return min(undecided, key=lambda n: sign_of(metric) * gaps[n].value)
+    return min(range(len(gaps)), key=lambda n: _least_gain(gaps[n], metric))
 
 
 def _least_gain(gap: Interval, metric: Metric) -> float:

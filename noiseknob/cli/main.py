@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from noiseknob.cli.parser import parsers
-from noiseknob.errors import UserError, ignore_needless_warnings, one_line
+from noiseknob.errors import UserError, error_summary, ignore_needless_warnings, one_line, user_location
 
 
 def _config_dir(argv: Sequence[str]) -> Path | None:
@@ -41,8 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     ignore_needless_warnings()
     try:
         return int(importlib.import_module(f"noiseknob.cli.{arguments.command}").main(arguments))
-    except (UserError, OSError) as error:
-        print(f"error: {one_line(error)}", file=sys.stderr)
+    except Exception as error:
+        if user_location(error):
+            message = error_summary(error)
+        elif isinstance(error, UserError | OSError):
+            message = one_line(error)
+        else:  # A bug in noiseknob needs its traceback.
+            raise
+        print(f"error: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted. Finished work is kept, and the same command continues from there.", file=sys.stderr)

@@ -13,7 +13,8 @@ import numpy as np
 from noiseknob.config.compose import compose
 from noiseknob.datasets.listing import Listing, normal
 from noiseknob.errors import PointError, UserError, one_line
-from noiseknob.files import MARKER, digest_path, read_json, write, write_json
+from noiseknob.files import write
+from noiseknob.outputs import record_predictions
 from noiseknob.plugins.imports import import_paths
 from noiseknob.processes import cores
 from noiseknob.run import session
@@ -117,20 +118,12 @@ def _save(prediction: ImagePrediction, files: dict[str, bytes], folder: Path) ->
         if all(_can_write(path, content) for path, content in paths.items()):
             break
     new = [path for path in paths if not path.exists()]
+    record_predictions(folder, [path.name for path in new])  # So that `dataset=folder` does not read them as inputs.
     for path in new:
         write(path, paths[path])
-    _record_outputs(folder, new)
     return list(paths)
 
 
 def _can_write(path: Path, content: bytes) -> bool:
     """Return whether the path is unused, or is a file that already has this content."""
     return path.read_bytes() == content if path.is_file() else not (path.exists() or path.is_symlink())
-
-
-def _record_outputs(folder: Path, paths: Sequence[Path]) -> None:
-    """List these files in the folder's marker, so that `dataset=folder` does not read them as input images."""
-    marker = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
-    views = marker.get("views", {}) | {path.name: digest_path(path) for path in paths}
-    # `shown` tells a later sweep in this folder that these are not its own results, so it moves them to `replaced/`.
-    write_json(folder / MARKER, {"shown": ["predictions"]} | marker | {"views": views})

@@ -11,7 +11,6 @@ from noiseknob.api import run_sweep
 from noiseknob.cli.parser import INFO_TOPICS
 from noiseknob.cli.report import report_failures, say
 from noiseknob.config.compose import compose, first_config, print_info
-from noiseknob.config.secrets import without_secrets
 from noiseknob.errors import UserError
 from noiseknob.plugins.imports import import_paths
 from noiseknob.reports.gather import ReportOutcome, report_sweeps
@@ -33,7 +32,7 @@ For the paper's Table 1, on a GPU:
 def compose_request(arguments: Namespace, multirun: bool) -> SweepConfig:
     """Return the config of the sweep that the arguments ask for, with the command line recorded in it."""
     request = compose(arguments.overrides, multirun, arguments.config_dir)
-    return replace(request, command=without_secrets(arguments.command_line))
+    return replace(request, command=arguments.command_line)
 
 
 def gather_and_report(sweep: Sweep) -> int:

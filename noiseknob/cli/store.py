@@ -45,18 +45,24 @@ def main(arguments: Namespace) -> int:
 
 def _filter_caches(found: Sequence[CacheUsage], arguments: Namespace) -> list[CacheUsage]:
     """Return the caches that match `--model`, `--stage` and `--older-than`. Raise UserError for an invalid filter."""
-    for option in ("model", "stage"):
-        available = {getattr(cache, option) for cache in found}
+    models, stages = {model for cache in found for model in cache.models}, {cache.stage for cache in found}
+    for option, available in (("model", models), ("stage", stages)):
         if available and (absent := set(getattr(arguments, option)) - available):
             names = ", ".join(sorted(available))
             raise UserError(f"the store holds nothing for --{option} {min(absent)}; it has {names}")
     days = arguments.older_than
     if days is not None and not days >= 0:
         raise UserError(f"--older-than takes a number of days, 0 or more, not {days}")
+
+    def matches_models(cache: CacheUsage) -> bool:
+        """A cache that several models use is listed for any of them, but pruned only for all of them."""
+        named = [model in arguments.model for model in cache.models]
+        return not arguments.model or (all(named) if arguments.prune else any(named))
+
     return [
         cache
         for cache in found
-        if (not arguments.model or cache.model in arguments.model)
+        if matches_models(cache)
         and (not arguments.stage or cache.stage in arguments.stage)
         and (days is None or time.time() - cache.used > days * _DAY)
     ]
@@ -81,7 +87,7 @@ def _table(chosen: Sequence[CacheUsage]) -> str:
     """Return a table of the caches' size, file count and last use, by model and stage."""
     groups = defaultdict(list)
     for cache in chosen:
-        groups[cache.model, cache.stage].append(cache)
+        groups[", ".join(cache.models), cache.stage].append(cache)
 
     def cells(group: Sequence[CacheUsage]) -> list[str]:
         used = time.strftime("%Y-%m-%d", time.localtime(max(cache.used for cache in group)))

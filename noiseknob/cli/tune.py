@@ -4,11 +4,11 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from noiseknob.cli.run import compose_request, gather_and_report
 from noiseknob.config.grammar import written
-from noiseknob.files import write_json
 from noiseknob.plugins.imports import import_paths
 from noiseknob.run import session
 from noiseknob.tune.tuner import tune
@@ -22,15 +22,16 @@ def _as_overrides(settings: Mapping[str, Any], typed: Iterable[str]) -> list[str
 
 def main(arguments: Namespace) -> int:
     """Search the given settings, and report the winner on the other items. Return the exit status."""
+    as_overrides = partial(_as_overrides, typed=arguments.overrides)
     with (
         session.command(import_paths(arguments.config_dir)) as runner,
-        tune(compose_request(arguments, multirun=True), arguments.metric, arguments.passes, runner) as tuning,
+        tune(
+            compose_request(arguments, multirun=True), arguments.metric, arguments.passes, as_overrides, runner
+        ) as tuning,
     ):
-        overrides = _as_overrides(tuning.settings(tuning.winner), arguments.overrides)
-        write_json(tuning.sweep.folder / "tune.json", tuning.record() | {"overrides": overrides})
         print(f"Tried {len(tuning.search.points)} settings on the search half. On the other half:")
         status = gather_and_report(tuning.sweep)
-    print(f"\nTo reuse the chosen setting: {shlex.join(overrides)}")
+    print(f"\nTo reuse the chosen setting: {shlex.join(tuning.overrides())}")
     for failure in tuning.failures():
         print(f"error: {failure}", file=sys.stderr)
     return 1 if tuning.failures() else status

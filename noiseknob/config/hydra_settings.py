@@ -13,6 +13,7 @@ from noiseknob.config.grammar import restore_numbers
 from noiseknob.config.loader import PRIMARY, loader_for
 from noiseknob.errors import UserError
 from noiseknob.plugins.build import TARGET, unknown_key
+from noiseknob.plugins.secrets import without_secrets
 
 if TYPE_CHECKING:
     from noiseknob.run.launcher import Launcher
@@ -104,6 +105,7 @@ def set_override_dirname(config: DictConfig, typed: Sequence[str]) -> None:
     form = job.config.override_dirname
     keys = {text: text.partition("=")[0].lstrip("+~") for text in typed}
     named = sorted(text for text, key in keys.items() if not key.startswith("hydra") and key not in form.exclude_keys)
+    named = [text for text, shown in zip(named, without_secrets(named), strict=True) if text == shown]
     job.override_dirname = form.item_sep.join(named).replace("=", form.kv_sep)
 
 

@@ -114,12 +114,7 @@ class DepthSet(ImageDataset):
     def __init__(self, files: Mapping[str, Path], labels: DepthLabels, hint: str, exif: Exif) -> None:
         super().__init__(files, labels, hint, exif)
         self.depth_range = labels.depth_range
-        self.has_scenes = len({name.rpartition("/")[0] for name in files}) > 1
-
-    def describe(self, id_: str) -> dict[str, Any]:
-        """Return the item's `group`: its scene if it has one, or else its own id."""
-        scene = id_.rpartition("/")[0] if self.has_scenes else ""
-        return {"group": scene or id_}
+        self.groups_subfolders = len({name.rpartition("/")[0] for name in files}) > 1
 
 
 def nyu(root: Path, scale: float = _MILLIMETRES) -> DepthSet:
@@ -133,7 +128,7 @@ def nyu(root: Path, scale: float = _MILLIMETRES) -> DepthSet:
         raise UserError(f"{root / 'test'} is missing, or has no <scene>/rgb_NNNN.png; {hint}")
     depths = {name: listing.find("depth_".join(name.rsplit("rgb_", 1))) for name in image_files}
     dataset = DepthSet(image_files, NyuLabels(depths, scale, (1e-3, 10.0)), hint, "ignore")
-    dataset.has_scenes = True
+    dataset.groups_subfolders = True
     return dataset
 
 
@@ -156,6 +151,6 @@ def depth_folder(root: Path, labels: Path | None = None, scale: float | None = N
     with suppress(UserError):
         if scale is None and _read_raw_depth(paths[min(paths)]).dtype.kind != "f":
             dataset.notes.append("Depths in whole numbers were read as millimetres (dataset.scale=1000).")
-    if dataset.has_scenes:
+    if dataset.groups_subfolders:
         dataset.notes.append("The images of a subfolder count as one scene, and are resampled together.")
     return dataset

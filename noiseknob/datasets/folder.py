@@ -1,13 +1,15 @@
 """`dataset=folder`: the user's own images, without labels, with label PNGs, or with a COCO JSON."""
 
 from pathlib import Path
+from typing import Literal
 
 from noiseknob.datasets.annotations import Crowds
 from noiseknob.datasets.coco import dataset_from_json
-from noiseknob.datasets.listing import Listing, first_existing, holds_outputs, pair_labels, split_label_pattern
+from noiseknob.datasets.listing import Listing, first_existing, pair_labels, split_label_pattern
 from noiseknob.datasets.photos import Exif, ImageDataset
 from noiseknob.datasets.png_labels import png_labels
 from noiseknob.errors import UserError
+from noiseknob.outputs import holds_outputs
 
 _VOC_LABELS = ("SegmentationObjectPNG", "SegmentationObject", "SegmentationClassPNG", "SegmentationClass")
 _MAPILLARY_LABELS = (
@@ -76,12 +78,26 @@ def _find_layout(root: Path, labels: Path | None) -> tuple[Path, Path | None]:
 
 
 def folder(
-    root: Path, labels: Path | None = None, ignore: int | str = "auto", exif: Exif = "auto", crowds: Crowds = "auto"
+    root: Path,
+    labels: Path | None = None,
+    ignore: int | str = "auto",
+    exif: Exif = "auto",
+    crowds: Crowds = "auto",
+    groups: Literal["none", "subfolders"] = "none",
 ) -> ImageDataset:
     """Return the images under `root/images`, or else `root`, with their labels if there are any.
 
     `labels` defaults to `root/labels` or `root/annotations.json`. See docs/data.md for the other arguments.
     """
+    dataset = _read_folder(root, labels, ignore, exif, crowds)
+    dataset.groups_subfolders = groups == "subfolders"
+    if dataset.groups_subfolders and not any("/" in id_ for id_ in dataset.files):
+        raise UserError(f"dataset.groups=subfolders, but no image under {root} lies in a subfolder; remove it")
+    return dataset
+
+
+def _read_folder(root: Path, labels: Path | None, ignore: int | str, exif: Exif, crowds: Crowds) -> ImageDataset:
+    """Find the images and their labels, in whichever form those are."""
     if ignore not in ("auto", "none") and not (isinstance(ignore, int) and ignore >= 0):
         raise UserError(f"dataset.ignore={ignore} is not known; give the label value that is void, none or auto")
     images, labels = _find_layout(root, labels)

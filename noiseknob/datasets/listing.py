@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -13,11 +12,10 @@ from urllib.parse import unquote
 
 from noiseknob.datasets.images import IMAGE_SUFFIXES
 from noiseknob.errors import UserError
-from noiseknob.files import MARKER, list_files, read_json
+from noiseknob.files import list_files
+from noiseknob.outputs import output_names
 
 T = TypeVar("T")
-# The entries of a sweep's folder that hold images or text files, which must not be read as data.
-_SWEEP_NAMES = frozenset({"points", "search", "figures", "export", "replaced", "merged", "wandb", "grid.png"})
 
 
 def normal(name: str) -> str:
@@ -38,24 +36,6 @@ def first_existing(root: Path, names: Iterable[str]) -> Path | None:
 def evenly_spaced(values: Sequence[T], count: int) -> Sequence[T]:
     """Return at most `count` of the values, taken at even steps."""
     return values if len(values) <= count else [values[step * len(values) // count] for step in range(count)]
-
-
-def holds_outputs(folder: Path) -> bool:
-    """Return whether noiseknob has written a sweep, predictions or its store into this folder."""
-    return (folder / MARKER).exists() or (folder / "sweep.json").exists()
-
-
-def _output_names(folder: Path) -> frozenset[str] | None:
-    """Return the names of the entries that noiseknob wrote into a folder, which may also hold the user's files.
-
-    None means that the whole folder is noiseknob's.
-    """
-    if not holds_outputs(folder):
-        return frozenset()
-    views: frozenset[str] = frozenset()
-    with suppress(UserError, KeyError, TypeError):  # The store's marker is empty, and the first release wrote none.
-        views = frozenset(normal(name).partition("/")[0] for name in read_json(folder / MARKER)["views"])
-    return views | _SWEEP_NAMES if views or (folder / "sweep.json").exists() else None
 
 
 class Listing:
@@ -82,16 +62,19 @@ class Listing:
 
     def ending_in(self, suffixes: tuple[str, ...]) -> dict[str, Path]:
         """Return the files that end in one of these lower-case suffixes, without those that noiseknob wrote."""
-        output_names = cache(lambda folder: _output_names(self.folder / folder))
 
         @cache
-        def is_output_folder(folder: str) -> bool:
-            return bool(folder) and (is_output(folder) or output_names(folder) is None)
+        def outputs_in(folder: str) -> frozenset[str] | None:
+            """Return the outputs that this folder and those above it list, or None if all of the folder is output."""
+            above = outputs_in(folder.rpartition("/")[0]) if folder else frozenset[str]()
+            own = None if above is None or folder in above else output_names(self.folder / folder)
+            if above is None or own is None:
+                return None
+            return above | {normal(f"{folder}/{name}".lstrip("/")) for name in own} if own else above
 
         def is_output(name: str) -> bool:
-            folder, _, base_name = name.rpartition("/")
-            names = output_names(folder)
-            return is_output_folder(folder) or base_name in (_SWEEP_NAMES if names is None else names)
+            outputs = outputs_in(name.rpartition("/")[0])
+            return outputs is None or name in outputs
 
         matching = ((name, path) for name, path in self._files.items() if name.lower().endswith(suffixes))
         return {name: path for name, path in matching if not is_output(name)}

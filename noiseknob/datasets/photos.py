@@ -45,6 +45,9 @@ class ImageDataset:
         hint: What the error message suggests when a file is missing.
         exif: Whether EXIF orientations are applied. `"auto"` applies them to unlabelled images, and otherwise decides
             from the size of the labels.
+
+    Attributes:
+        groups_subfolders: Whether the images of one subfolder are a group, such as the frames of a video.
     """
 
     kind = "panoptic"  # The kind of ground truth that its labels give.
@@ -56,6 +59,7 @@ class ImageDataset:
         self.provides = frozenset({"image", self.kind} if labels else {"image"})
         self.image_ids: Mapping[str, Any] = {}
         self.notes: list[str] = []
+        self.groups_subfolders = False
 
     def ids(self) -> list[str]:
         return list(self.files)
@@ -121,7 +125,9 @@ class ImageDataset:
         return exif_sizes(self.files[id_]) is not None and (self.exif == "apply" or self._labels_are_upright)
 
     def describe(self, id_: str) -> dict[str, Any]:
-        return {"image_id": self.image_ids[id_]} if self.image_ids else {}
+        """Return the item's `image_id` in a COCO JSON, and its subfolder as its `group`, where those apply."""
+        columns = {"image_id": self.image_ids[id_]} if self.image_ids else {}
+        return columns | {"group": id_.rpartition("/")[0] or id_} if self.groups_subfolders else columns
 
     def input(self, id_: str) -> Picture:
         return read_image(self.files[id_], self._applies_exif(id_))

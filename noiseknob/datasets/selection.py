@@ -48,6 +48,11 @@ class Selection:
 SELECTION_KEYS = tuple(field.name for field in fields(Selection))
 
 
+def half_of(group: Any) -> str:
+    """Return `"search"` or `"report"` for a group or an id. No other item has a part in it, so it never changes."""
+    return "report" if int(digest(group), 16) % 2 else "search"
+
+
 class Dataset:
     """The checked members of a data set, with their defaults filled in. See docs/extending.md."""
 
@@ -112,13 +117,21 @@ class Items:
         if len(set(self.ids)) < len(self.ids):
             raise UserError(f"the data set has the duplicate id {Counter(self.ids).most_common(1)[0][0]}; keep one")
         if part != "all":
-            groups = {id_: self.describe(id_).get("group", id_) for id_ in self.ids}
-            order = sorted(set(groups.values()), key=digest)
-            half = order[1::2] if part == "report" else order[::2]
+            groups = {id_: self.group(id_) for id_ in self.ids}
+            half = sorted({group for group in groups.values() if half_of(group) == part}, key=digest)
+            if groups and not half:
+                raise UserError(
+                    f"the {part} half is empty, since all items ({len(groups):,}) lie in the other; raise "
+                    "dataset.limit, or add items of other groups"
+                )
             chosen = set(half[: selection.part_size])
             self.ids = [id_ for id_ in self.ids if groups[id_] in chosen]
         if not self.ids:
             raise UserError("the data set is empty; check dataset.root and dataset.limit")
+
+    def group(self, id_: str) -> Any:
+        """Return the group that an item is resampled with. An item without one is its own."""
+        return self.describe(id_).get("group") or id_
 
     def describe(self, id_: str) -> dict[str, Any]:
         """Return an item's id and the columns that the data set adds for it, such as `group`."""

@@ -4,15 +4,18 @@ import difflib
 import inspect
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PydanticUserError, SecretStr, TypeAdapter, ValidationError
 
-from noiseknob.errors import UserError, one_line
+from noiseknob.errors import UserError, plugin_packages, with_location
+from noiseknob.plugins.members import is_builtin
+from noiseknob.plugins.secrets import reveal_secrets
 
 T = TypeVar("T")
 Spec = Mapping[str, Any]  # A class's dotted name under `TARGET`, and its keyword arguments.
@@ -30,13 +33,15 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
 
 def target_of(group: str, spec: Spec) -> Callable[..., Any]:
     """Import and return the class that the spec names, or raise UserError. `group` is the spec's key in messages."""
+    if TARGET not in spec:
+        raise UserError(f"{group} has no {TARGET}; name its class in its YAML file")
+    if not is_builtin(name := str(spec[TARGET])):
+        plugin_packages.add(re.split("[.:]", name)[0])
     try:
         target = pkgutil.resolve_name(spec[TARGET])
-    except KeyError:
-        raise UserError(f"{group} has no {TARGET}; name its class in its YAML file") from None
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UserError(
-            f"{group}.{TARGET}={spec[TARGET]} cannot be imported ({one_line(error)}); put its file in the current "
+            f"{group}.{TARGET}={spec[TARGET]} cannot be imported ({with_location(error)}); put its file in the current "
             "folder or in --config-dir"
         ) from error
     if not callable(target):
@@ -84,7 +89,7 @@ def wants_text(annotation: Any) -> bool:
     """
     if parts := [part for part in get_args(annotation) if part not in (NoneType, ...)]:
         return all(map(wants_text, parts))
-    return annotation in (str, Path, os.PathLike)
+    return annotation in (str, SecretStr, Path, os.PathLike)
 
 
 def as_text(value: Any) -> Any:
@@ -133,7 +138,7 @@ def arguments(group: str, target: Callable[..., Any], spec: Spec, also: Iterable
     """
     parameters = _parameters(target)
     result = {}
-    for key, value in spec.items():
+    for key, value in reveal_secrets(spec, group).items():
         if key == TARGET:
             continue
         if key not in parameters and not takes_kwargs(target):
@@ -156,7 +161,7 @@ def construct(group: str, target: Callable[..., T], spec: Spec) -> T:
     try:
         return target(**values | nested)
     except ValueError as error:
-        raise UserError(one_line(error)) from error
+        raise UserError(with_location(error)) from error
 
 
 def build(group: str, spec: Spec) -> Any:

@@ -12,6 +12,7 @@ from noiseknob.files import Watch, digest_path
 from noiseknob.plugins.build import TARGET, Spec, target_of, targets_in
 from noiseknob.plugins.imports import imported_by_caller, is_held, runs_its_file
 from noiseknob.plugins.members import is_builtin
+from noiseknob.plugins.secrets import without_credentials
 from noiseknob.plugins.source import BuiltinCode, builtin_code, parse_file, user_files
 
 
@@ -68,7 +69,8 @@ class Identity:
     def key(self) -> Any:
         """Return its part of a cache key, apart from `fingerprint` and `builtin`."""
         code = [[code.name, *code.code_hashes] for code in self.classes.values()]
-        return [code, replace_targets(self.arguments, lambda name: self.classes[name].name), self.unique]
+        arguments = replace_targets(without_credentials(self.arguments), lambda name: self.classes[name].name)
+        return [code, arguments, self.unique]
 
 
 def identify(

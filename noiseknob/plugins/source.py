@@ -7,9 +7,7 @@ or if a release has changed its results. `source_versions.json` records both; se
 import ast
 import importlib.util
 import json
-import site
 import sys
-import sysconfig
 import time
 from collections.abc import Iterable
 from functools import cache, lru_cache
@@ -17,16 +15,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import noiseknob
+from noiseknob.errors import LIBRARY_FOLDERS
 from noiseknob.files import Watch, changed_error, digest, digest_path
 from noiseknob.plugins.members import is_builtin
 
 PACKAGE = Path(__file__).parents[1]
 VERSIONS = Path(__file__).with_name("source_versions.json")
 FIRST_VERSION = "0.1.0"
-LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 # These modules and packages check, move and show results, but compute none. Every other one counts.
 _COMPUTE_NOTHING = (
-    *("api", "errors", "files", "processes", "analysis", "cli", "config", "plugins", "reports", "sweeps", "tune"),
+    *(
+        "api",
+        "errors",
+        "files",
+        "outputs",
+        "processes",
+        "analysis",
+        "cli",
+        "config",
+        "plugins",
+        "reports",
+        "sweeps",
+        "tune",
+    ),
     *("datasets.downloads", "models.base", "stats.metrics", "store.cache", "store.earlier", "store.keys"),
     *("store.usage", "tasks.depth.drawing", "tasks.drawing", "tasks.evaluator", "tasks.registry"),
     *("tasks.segmentation.drawing", "tasks.segmentation.export", "tasks.segmentation.pq_files"),

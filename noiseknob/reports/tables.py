@@ -11,9 +11,10 @@ from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row, describe
-from noiseknob.analysis.verdicts import rank_knobs
+from noiseknob.analysis.verdicts import CHOSEN, rank_knobs
 from noiseknob.errors import UserError
 from noiseknob.stats.bootstrap import NO_INTERVAL
+from noiseknob.stats.metrics import Metric
 
 MARKS = " "  # The heading of the column that marks winners. Markdown and LaTeX show them in bold instead.
 _LATEX_WORDS = {"lam": r"$\lambda$", "delta": r"$\Delta$", "miou": "mIoU"}
@@ -56,6 +57,8 @@ class TextTable(NamedTuple):
     def _paper_caption(self) -> str:
         """Return the caption, with what bold means if any row is a winner."""
         marks = {row.get(MARKS) for row in self.cells} - {None, ""}
+        if marks == {CHOSEN}:
+            return f"{self.caption}; bold: chosen on other items"
         among = "" if marks == {"* best"} else " among the rows that share its baseline"
         return f"{self.caption}; bold: best beyond chance{among}" if marks else self.caption
 
@@ -86,12 +89,15 @@ def _escape_latex(text: str) -> str:
 
 
 def row_numbers(comparison: Comparison, row: Row) -> dict[str, Any]:
-    """Return a row's items, metrics, counts and differences by their names in `results.csv`. None is no value."""
+    """Return a row's items, metrics, counts, intervals and differences, named as in `results.csv`. None is no value."""
     cells: dict[str, Any] = {"items": row.items() if row.finished else None}
     cells |= {metric.name: row.value(metric) for metric in comparison.metrics}
     for count in comparison.counts:
         applies = count in row.point.counts or not any(count in other.point.counts for other in comparison.rows)
         cells[count] = row.total(count) if row.finished and (applies or count == "missing") else None
+    for metric in comparison.metrics:
+        own = row.intervals.get(metric.name, NO_INTERVAL)
+        cells |= {f"{metric.name}_low": own.low, f"{metric.name}_high": own.high}
     for metric in comparison.metrics:
         cells |= row.deltas.get(metric.name, NO_INTERVAL).cells(metric.name)
     return {key: None if isinstance(value, float) and math.isnan(value) else value for key, value in cells.items()}
@@ -140,15 +146,26 @@ def _label_cells(comparison: Comparison, row: Row) -> dict[str, str]:
     return {heading: str(value) for heading, value in labels.items()}
 
 
-def _value_cells(comparison: Comparison, row: Row) -> dict[str, str]:
-    """Return the cells of a row's items, metrics, published values and counts, by heading."""
+def _value_cells(comparison: Comparison, row: Row, with_interval: Sequence[Metric]) -> dict[str, str]:
+    """Return the cells of a row's items, metrics, published values and counts, by heading.
+
+    Each metric in `with_interval` is followed by its own interval.
+    """
     numbers = row_numbers(comparison, row)
     cells = {"items": str(numbers["items"] or "unfinished")}
     for metric in comparison.metrics:
         cells[metric.name] = "" if numbers[metric.name] is None else f"{numbers[metric.name]:.{metric.digits}f}"
+        if metric in with_interval:
+            cells[f"{metric.name} interval"] = row.intervals.get(metric.name, NO_INTERVAL).bounds_text(metric.digits)
         if row.category is None and any(metric.name in other.point.published for other in comparison.rows):
             cells[f"published {metric.name}"] = str(row.point.published.get(metric.name, ""))
     return cells | {count: "" if numbers[count] is None else str(numbers[count]) for count in comparison.counts}
+
+
+def _first_metric_with_interval(comparison: Comparison) -> list[Metric]:
+    """Return a list of the first metric, or an empty one if no row has an interval for it."""
+    intervals = (row.intervals.get(m.name, NO_INTERVAL) for m in comparison.metrics[:1] for row in comparison.pooled)
+    return [] if all(math.isnan(interval.low) for interval in intervals) else comparison.metrics[:1]
 
 
 def _delta_cells(comparison: Comparison, row: Row) -> dict[str, str]:
@@ -189,30 +206,35 @@ def _main_caption(comparison: Comparison) -> str:
 
 def tables(comparison: Comparison, categories: Sequence[Row]) -> list[TextTable]:
     """Return the tables for the terminal and the page: knob rankings, values, differences and categories."""
-    rows = comparison.pooled
+    rows, first = comparison.pooled, _first_metric_with_interval(comparison)
     marked = any(row.best for row in rows)
-    values = {row: _value_cells(comparison, row) | ({MARKS: row.mark} if marked else {}) for row in rows}
+    values = {row: _value_cells(comparison, row, first) | ({MARKS: row.mark} if marked else {}) for row in rows}
     found = [*_ranking_tables(comparison), _table(_main_caption(comparison), comparison, values)]
     if deltas := {row: _delta_cells(comparison, row) for row in rows if row.deltas and row.baseline is not row}:
         found.append(_table("Difference from the baseline, each with its 95% paired interval", comparison, deltas))
     if categories:
-        found.append(_table("By category", comparison, {row: _value_cells(comparison, row) for row in categories}))
+        by_category = {row: _value_cells(comparison, row, first) for row in categories}
+        found.append(_table("By category", comparison, by_category))
     return found
 
 
 def _paper_table(comparison: Comparison, columns: Sequence[str] | None) -> TextTable:
     """Return one table for a paper. Raise UserError if a column is unknown.
 
-    `columns` are named as in `results.csv`, and a difference includes its interval. The default is every metric,
-    its published values, and the first metric's difference.
+    `columns` are named as in `results.csv`. A difference includes its interval, and `pq_interval` is that of `pq`
+    itself. The default is every metric, its published values, and the first metric's interval and difference.
     """
-    all_cells = {row: _value_cells(comparison, row) | _delta_cells(comparison, row) for row in comparison.pooled}
+    all_cells = {
+        row: _value_cells(comparison, row, comparison.metrics) | _delta_cells(comparison, row)
+        for row in comparison.pooled
+    }
     headings = {heading.replace(" ", "_"): heading for heading in all_cells[comparison.pooled[0]]}
     if unknown := [column for column in columns or () if column not in headings]:
         raise UserError(f"--columns {unknown[0]} is not in the table; choose among {', '.join(headings)}")
     names = [metric.name for metric in comparison.metrics]
-    default_columns = [*names, *(f"published_{name}" for name in names)]
-    if any(row.deltas for row in all_cells):
+    interval = [f"{metric.name}_interval" for metric in _first_metric_with_interval(comparison)]
+    default_columns = [*names[:1], *interval, *names[1:], *(f"published_{name}" for name in names)]
+    if has_deltas := any(row.deltas for row in all_cells):
         default_columns.append(f"delta_{names[0]}")
     chosen = [headings[column] for column in columns or default_columns if column in headings]
 
@@ -223,8 +245,10 @@ def _paper_table(comparison: Comparison, columns: Sequence[str] | None) -> TextT
         return {heading: row_cells[heading] for heading in chosen} | {MARKS: row.mark}
 
     caption = _main_caption(comparison)
-    if baseline := comparison.baselines_text():
-        caption += f"; differences from {baseline}, with 95% paired intervals"
+    if any(heading.endswith(" interval") for heading in chosen):
+        caption += ", with 95% intervals"
+    if has_deltas:
+        caption += f"; differences from {comparison.baselines_text()}, with 95% paired intervals"
     return _table(caption, comparison, {row: cells(row) for row in all_cells})
 
 

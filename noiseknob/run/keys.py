@@ -114,7 +114,7 @@ class PointKeys:
             "truth": digest([item.truth_hash for item in items]) if point.reads_truth else None,
             "reference": digest(point.evaluator.reference_key()),
             **provenance(stages),
-            **self.earlier.provenance(stages),
+            **self.earlier.provenance(stages, point.sampler),
         }
 
 

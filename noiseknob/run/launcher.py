@@ -1,6 +1,5 @@
 """Runs each point as a submitit job, on SLURM or on this machine, and waits for the jobs."""
 
-import contextlib
 import json
 import os
 import shlex
@@ -22,7 +21,7 @@ from noiseknob.processes import exit_with
 from noiseknob.run import slurm
 from noiseknob.run.gallery import save_gallery
 from noiseknob.run.placement import compile_warning, torch_is_cpu_only
-from noiseknob.run.runner import DataCheck, Runner
+from noiseknob.run.runner import DataCheck, Runner, record_error
 from noiseknob.run.slurm import GONE
 from noiseknob.store.cache import Cache
 from noiseknob.sweeps.results import Result
@@ -91,11 +90,8 @@ def _run_point(sweep: Sweep, spec: PointSpec, runner: Runner) -> None:
         print(f"{sweep.label(spec)} on {', '.join(point.placement().devices)}")
         with DataCheck([point]) as data_check, runner:
             succeeded = runner.run(sweep, [spec], data_check)
-    except UserError as error:
-        with contextlib.suppress(UserError):  # The folder, or its disk, may be what failed.
-            sweep.check_current()
-            write(error_file, f"{one_line(error)}\n")
-        sys.exit(one_line(error))
+    except Exception as error:
+        sys.exit(record_error(sweep, spec, error))
     if not succeeded:
         sys.exit(error_file.read_text("utf-8") if error_file.exists() else 1)
 

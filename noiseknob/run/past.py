@@ -12,7 +12,8 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from noiseknob.errors import UserError
-from noiseknob.files import MARKER, digest, home, read_json, write_json
+from noiseknob.files import digest, home, read_json, write_json
+from noiseknob.outputs import MARKER
 from noiseknob.run.slurm import squeue
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import Sweep
@@ -106,7 +107,7 @@ def _queued() -> list[str]:
 def best_result(sweep: Sweep) -> str:
     """Return the best first metric in `results.csv` and its settings, such as `pq 67.90 at lam=1.4`, or `""`.
 
-    It does not test whether that row wins beyond chance. The report does.
+    It does not test whether that row wins beyond chance. The report does. For `tune`, the row is the chosen one.
     """
     path = sweep.folder / "results.csv"
     if not (sweep.points and sweep.points[0].metrics and path.is_file()):
@@ -122,6 +123,9 @@ def best_result(sweep: Sweep) -> str:
     column = f"delta_{metric.name}" if use_deltas else metric.name
     sign = 1 if metric.higher_is_better else -1
     best = max(rows, key=lambda row: sign * float(row[column]))
+    if choice := sweep.choice:
+        chosen = [point.name for point in sweep.points if point.has_settings(choice.settings)]
+        best = next((row for row in rows if row["point"] in chosen), best)
     varied = [key for key in sweep.swept if len({row.get(key) for row in rows}) > 1]
     where = " ".join(f"{key.removeprefix('schedule.')}={best[key]}" for key in varied)
     return f"{metric.name} {float(best[metric.name]):.{metric.digits}f}" + (f" at {where}" if where else "")

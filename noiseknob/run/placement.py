@@ -1,5 +1,6 @@
 """Where and how a point runs. Nothing here changes results beyond rounding."""
 
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -51,6 +52,15 @@ def _gpu_count() -> int:
     return torch.cuda.device_count()
 
 
+def _default_threads(workers: int) -> int:
+    """Return each worker's share of the cores, but no more than `OMP_NUM_THREADS`."""
+    share = max(1, cores() // workers)
+    requested = re.match(
+        r"\s*[1-9]\d*", os.environ.get("OMP_NUM_THREADS", "")
+    )  # A list has one for each nesting level.
+    return min(share, int(requested[0])) if requested else share
+
+
 @dataclass(frozen=True)
 class Runtime:
     """The `runtime` config group. `None` and `"auto"` leave a choice to noiseknob."""
@@ -85,7 +95,7 @@ class Runtime:
         default_workers = min(cpu_workers, cores()) if pool == ["cpu"] and self.threads is None else len(pool)
         devices = tuple(pool[n % len(pool)] for n in range(self.workers or default_workers))
         overlap = bool(gpus) if self.overlap == "auto" else self.overlap
-        return Placement(devices, self.threads or max(1, cores() // len(devices)), 2 if overlap else 1)
+        return Placement(devices, self.threads or _default_threads(len(devices)), 2 if overlap else 1)
 
     def precisions(self, placement: Placement) -> list[str]:
         """Return the dtypes to try, in order.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from noiseknob.files import digest
+from noiseknob.plugins.secrets import without_secrets
 from noiseknob.run.point import Components, Point
 from noiseknob.schedules.knobs import MODEL
 from noiseknob.schedules.tables import TABLES
@@ -91,6 +92,7 @@ def _point_spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> Po
         gives=point.task.name,
         metrics=list(point.evaluator.metrics),
         counts=[*point.evaluator.counts, *point.task.counts],
+        has_own_schedule=point.schedule.name == point.model.schedule,
         is_baseline=point.is_baseline,
         has_controls=sweep.controls and point.is_baseline and point.sampler.ensemble == 1,
         judge=point.evaluator.judge_name,
@@ -112,6 +114,13 @@ def _varies(key: str, points: list[PointSpec]) -> bool:
     if name and choice_is_swept:
         points = [point for point in points if name.partition(".")[0] in point.config.get(group, ())]
     return len({repr(point.setting(key)) for point in points}) > 1
+
+
+def _recorded_experiment(experiment: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the experiment without the secrets among its overrides. `configs` are those of its checked points."""
+    if "sweeps" not in experiment:
+        return experiment
+    return experiment | {"sweeps": [without_secrets(overrides, configs) for overrides in experiment["sweeps"]]}
 
 
 def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
@@ -144,8 +153,8 @@ def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
         points=points,
         swept=list(dict.fromkeys(["schedule.lam", *varied])),
         notes=list(dict.fromkeys(notes)),
-        experiment=sweep.experiment,
+        experiment=_recorded_experiment(sweep.experiment, configs),
         logger=vars(sweep.logger),
         import_paths=sweep.import_paths,
-        command=sweep.command,
+        command=without_secrets(sweep.command, configs),
     )

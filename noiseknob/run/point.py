@@ -8,6 +8,8 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from pydantic import SecretStr
+
 from noiseknob.datasets.selection import SELECTION_KEYS, Dataset, Items, Selection
 from noiseknob.errors import UserError, one_line
 from noiseknob.files import Watch, digest
@@ -25,6 +27,7 @@ from noiseknob.plugins.build import (
 )
 from noiseknob.plugins.identity import ClassCode, classes_in
 from noiseknob.plugins.members import is_number
+from noiseknob.plugins.secrets import export_secrets, hide_secrets
 from noiseknob.run.backends import Backend, LoopBackend, PipelineBackend
 from noiseknob.run.placement import Placement, Runtime
 from noiseknob.sampling.plan import Sampler
@@ -133,8 +136,18 @@ class Components:
 
 
 def _class_config(group: str, spec: Spec, other_keys: Any = ()) -> dict[str, Any]:
+    """Return a class's checked arguments as plain data. Its secrets are moved into the environment."""
+
+    def as_text(value: Any) -> str:
+        return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+
+    def annotations(node: Spec) -> dict[str, Any]:
+        return annotations_of(target_of(group, node)) if TARGET in node else {}
+
     values = arguments(group, target_of(group, spec), spec, also=other_keys)
-    return json.loads(json.dumps({TARGET: spec[TARGET], **values}, default=str))
+    config = hide_secrets(json.loads(json.dumps({TARGET: spec[TARGET], **values}, default=as_text)), annotations)
+    export_secrets(config)
+    return config
 
 
 def _number(key: str, value: Any, default: float | None) -> float | None:

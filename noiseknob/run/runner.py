@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from noiseknob.errors import NotFinite, PointError, UserError, one_line
+from noiseknob.errors import NotFinite, UserError, error_summary
 from noiseknob.files import digest, write
+from noiseknob.plugins.secrets import redact
 from noiseknob.run.controls import ControlSearch
 from noiseknob.run.gallery import save_gallery
 from noiseknob.run.keys import keys_of
@@ -44,6 +45,15 @@ class PointLauncher(Protocol):
 
 class _NotStored(Exception):
     pass
+
+
+def record_error(sweep: Sweep, spec: PointSpec, error: Exception) -> str:
+    """Write a point's `error.txt`, and return its text: one line, and then the traceback."""
+    text = redact(f"{error_summary(error)}\n\n{''.join(traceback.format_exception(error))}")
+    with contextlib.suppress(UserError):  # The folder, or its disk, may be what failed.
+        sweep.check_current()
+        write(sweep.point_folder(spec) / "error.txt", text)
+    return text
 
 
 class Runner(contextlib.AbstractContextManager["Runner"]):
@@ -80,11 +90,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
                 try:
                     self._run_point(sweep, spec, data_check, bar)
                 except Exception as error:
-                    known = isinstance(error, UserError | PointError)
-                    summary = one_line(error) if known else f"{type(error).__name__}: {one_line(error)}"
-                    with contextlib.suppress(UserError):  # The disk may be what failed.
-                        sweep.check_current()
-                        write(sweep.point_folder(spec) / "error.txt", f"{summary}\n\n{traceback.format_exc()}")
+                    record_error(sweep, spec, error)
                     if isinstance(error, UserError):
                         raise
                     succeeded = False
@@ -309,6 +315,8 @@ class DataCheck:
                         items.dataset.truth(id_)
         except UserError as error:
             self._error = error
+        except Exception:  # A bug in a user's data set. The worker that reads the item reports it.
+            return
 
     def raise_error(self) -> None:
         """Raise the error of the first bad file, if one has been found."""

@@ -77,12 +77,13 @@ def _members(point: Point, first: Sample) -> list[Sample]:
 
 
 def _merge(batch: "Batch", firsts: Sequence[Sample], outputs: Results) -> Iterator[Results]:
-    """Merge the outputs of each ensemble's members into one prediction."""
+    """Merge the outputs of each ensemble's members into one prediction. Members that were blanked have no vote."""
     point, predictions = batch.point, {}
     for first in firsts:
-        members = [outputs[member] for member in _members(point, first)]
-        if not all(members):
-            raise UserError(f"the model's decode() returned None for {first.item.id}; set sampler.ensemble=1")
+        members = [outputs[member] for member in _members(point, first) if outputs[member]]
+        if not members:
+            predictions[first] = codec.pack_merged(None, None)
+            continue
         merged = point.task.merge(list(map(codec.unpack, members)), **point.merge_settings)
         output, confidence = merged if isinstance(merged, Merged) else (merged, None)
         predictions[first] = codec.pack_merged(batch.checked_output(output, "its task's merge()"), confidence)
@@ -370,6 +371,9 @@ def _score_controls(
         sample, template = Sample(item, haze), batch.case(item, [None])
         _ = template.truth  # It is read once, for all the copies.
         for output in point.backend.outputs_under(batch, sample, samples[sample], thresholds):
+            if output is None:
+                scores[item].append(codec.to_json({"blanked": 1}))
+                continue
             case = copy.copy(template)
             case.output = batch.checked_output(output)
             case.outputs = [case.output]

@@ -13,6 +13,7 @@ from noiseknob.schedules.tables import TRAIN_STEPS, Table
 
 MAX_STEPS = 1000
 MAX_ENSEMBLE = 100
+_MIN_START_PERCENT = 98  # Sampling starts from pure noise, which a network expects only in its last timesteps.
 
 PredictionType = Literal["epsilon", "v_prediction", "sample"]
 PREDICTION_TYPES = get_args(PredictionType)
@@ -62,12 +63,21 @@ class Sampler:
             return self.seed
         return int(digest([self.seed, id_, number] if number else [self.seed, id_])[:15], 16)
 
-    def timesteps(self, count: int = TRAIN_STEPS) -> range:
-        """Return the timesteps to visit, for a model that was trained on `count` of them."""
+    def has_even_stride(self, count: int = TRAIN_STEPS) -> bool:
+        """Return whether LDMSeg's whole-number stride starts close enough to the noisiest of `count` timesteps."""
+        return 100 * self.steps * (count // self.steps) >= _MIN_START_PERCENT * count
+
+    def timesteps(self, count: int = TRAIN_STEPS) -> list[int]:
+        """Return the timesteps to visit, for a model that was trained on `count` of them.
+
+        They are LDMSeg's if `has_even_stride`, and otherwise those of diffusers' trailing spacing.
+        """
         if self.steps > count:
             raise ValueError(f"sampler.steps={self.steps} is more than the schedule's {count} levels; lower it")
-        stride = count // self.steps
-        return range(self.steps * stride - 1, -1, -stride)
+        if self.has_even_stride(count):
+            stride = count // self.steps
+            return list(range(self.steps * stride - 1, -1, -stride))
+        return (np.arange(count, 0, -count / self.steps)[: self.steps].round().astype(int) - 1).tolist()
 
     def plan(
         self, schedule: Schedule, prediction: PredictionType = "epsilon", model_levels: Table | None = None

@@ -46,6 +46,10 @@ class Interval(NamedTuple):
             return "" if math.isnan(self.value) else f"{self.value:+.{digits}f}"
         return f"{self.value:+.{digits}f} [{self.low:+.{digits}f}, {self.high:+.{digits}f}]"
 
+    def bounds_text(self, digits: int) -> str:
+        """Return the bounds as `[51.2, 52.6]`, or an empty string if there are none."""
+        return "" if math.isnan(self.low) else f"[{self.low:.{digits}f}, {self.high:.{digits}f}]"
+
 
 NO_INTERVAL = Interval(math.nan, math.nan, math.nan, 0)
 

@@ -190,6 +190,18 @@ def set_difference(score: SetScore, baseline: SetScore, groups: NDArray[np.intp]
     return Interval(value, value - margin, value + margin, units)
 
 
+def set_interval(score: SetScore, groups: NDArray[np.intp]) -> Interval:
+    """Return a set metric with its own 95% interval, under the conditions of `set_difference`."""
+    by_item, by_reference = (None if part is None else 0 * part for part in (score.by_item, score.by_reference))
+    found = set_difference(score, SetScore(0.0, "", by_item, by_reference), groups)
+    if score.by_item is None or score.by_reference is not None or math.isnan(found.low):
+        return found
+    # No other draw of these items moves the metric beyond its extreme influences, such as 0 and 100 for a percentage.
+    extremes = found.value + score.by_item - np.nanmean(score.by_item)
+    low, high = np.clip([found.low, found.high], np.nanmin(extremes), np.nanmax(extremes)).tolist()
+    return found._replace(low=low, high=high)
+
+
 def _error_contributions(influences: Floats) -> Floats:
     """Return what each image adds to the metric's error. An image without features adds 0."""
     return np.nan_to_num(influences - np.nanmean(influences)) / np.count_nonzero(~np.isnan(influences))

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
-from noiseknob.files import Watch, digest, write, write_json
+from noiseknob.errors import UserError
+from noiseknob.files import Watch, digest, read_json, write, write_json
 from noiseknob.store import codec
 
 FORMAT = 1
@@ -28,8 +29,17 @@ def versioned_folder(store: Path) -> Path:
 
 
 def label_file(cache_folder: Path) -> Path:
-    """Return the file that records which model a cache belongs to, and when it was last used."""
+    """Return the file that records which models use a cache, and when it was last used."""
     return cache_folder.parents[1] / "about" / f"{cache_folder.parent.name}-{cache_folder.name}.json"
+
+
+def models_of(cache_folder: Path) -> list[str]:
+    """Return the names of the models that have used a cache, as far as its label records them."""
+    try:
+        label = read_json(label_file(cache_folder))
+        return list(map(str, [label["model"], *label.get("others", ())]))
+    except (UserError, OSError, KeyError, TypeError):
+        return []
 
 
 class EarlierCache(NamedTuple):
@@ -94,14 +104,15 @@ class Cache:
                 self._index.setdefault(key, []).append(path)
 
     def label(self, model: str) -> None:
-        """Record for `noiseknob store` which model this cache belongs to, and that it is in use."""
+        """Record for `noiseknob store` that this model uses this cache, and when."""
         earlier = [self.folder.with_name(self._earlier.key)] if self._earlier else []
         for folder in (self.folder, *earlier):
             with contextlib.suppress(OSError):  # In a shared store, the label may be a colleague's file.
-                if label_file(folder).exists():
+                if model in (models := models_of(folder)):
                     label_file(folder).touch()
                 elif folder.exists():
-                    write_json(label_file(folder), {"model": model})
+                    first, *others = [*models, model]
+                    write_json(label_file(folder), {"model": first, "others": others})
 
 
 class _ListedFile(NamedTuple):

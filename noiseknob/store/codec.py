@@ -38,7 +38,7 @@ def unpack(content: bytes) -> NDArray[Any]:
     return np.load(io.BytesIO(content), allow_pickle=False)
 
 
-def pack_merged(output: NDArray[Any], confidence: Mapping[int, float] | None) -> bytes:
+def pack_merged(output: NDArray[Any] | None, confidence: Mapping[int, float] | None) -> bytes:
     """Pack an ensemble's prediction: a line of JSON with the confidences, and then the packed array."""
     return to_json(confidence or {}) + b"\n" + pack(output)
 

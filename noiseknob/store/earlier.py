@@ -13,6 +13,7 @@ from noiseknob.models.base import Fingerprint, Model
 from noiseknob.plugins.build import TARGET, Spec
 from noiseknob.plugins.identity import Identity, names_a_path, replace_targets
 from noiseknob.plugins.members import is_builtin
+from noiseknob.plugins.secrets import reveal_secrets
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import MODEL, Schedule
 from noiseknob.schedules.tables import TABLES
@@ -69,12 +70,15 @@ class EarlierKeys:
     ) -> dict[str, EarlierCache]:
         """Return the earlier cache of each expensive stage. Other stages are computed again."""
         fingerprint = Fingerprint.of(self.weights.fingerprint)
-        encodings = digest([1, _code(self.weights), fingerprint.encode, precision])
+        encodings = digest([1, reveal_secrets(_code(self.weights)), fingerprint.encode, precision])
         decoder = [fingerprint.decode] if self.model.is_pipeline else []
         samples = digest([encodings, fingerprint.sample, self._schedule(schedule), self._sampler(sampler), *decoder])
         keys = {"encodings": encodings, "samples": samples}
         if self.model.gives == "picture":
             keys["outputs"] = digest([samples, fingerprint.decode, {k: float(v) for k, v in thresholds.items()}])
+
+        if self._has_other_timesteps(sampler):
+            keys = {"encodings": encodings}
 
         caches, trusted = {}, self.trusted_code()
         for stage in stages:
@@ -86,21 +90,28 @@ class EarlierKeys:
 
     def judgements(self, stage: StageKey) -> dict[str, EarlierCache]:
         """Return the evaluator's earlier cache. Its keys hold the whole question, so any file in it is used."""
-        key = digest([_code(self.evaluator), self.evaluator.fingerprint])
+        key = digest([reveal_secrets(_code(self.evaluator)), self.evaluator.fingerprint])
         return {} if any(stage.builtin.values()) else {stage.stage: EarlierCache(key)}
 
-    def provenance(self, stages: Sequence[StageKey]) -> dict[str, str]:
+    def provenance(self, stages: Sequence[StageKey], sampler: Sampler) -> dict[str, str]:
         """Return the hashes that 0.2.0 recorded for a point, so that its sweeps can be compared with new ones."""
         target = self.evaluator.arguments[TARGET]
         _, scoring = _EVALUATORS.get(self.evaluator.classes[target].name, ([], ""))
         changes = sorted({change for stage in stages for changes in stage.builtin.values() for change in changes})
+        timesteps = ["trailing"] if self._has_other_timesteps(sampler) else []
         return {
-            "weights": digest([_code(self.weights), self.weights.fingerprint]),
+            "weights": digest([_code(self.weights), self.weights.fingerprint, *timesteps]),
             "scorer": digest(
                 [_code(self.evaluator), self.evaluator.fingerprint, scoring if is_builtin(target) else digest([])]
             ),
             "code": digest(changes) if changes else _SOURCE,
         }
+
+    def _has_other_timesteps(self, sampler: Sampler) -> bool:
+        """Return whether the earlier releases, whose stride was always a whole number, visited other timesteps."""
+        if self.model.is_pipeline:
+            return False
+        return not sampler.has_even_stride(len(Schedule(self.model.schedule).table(self.model.levels)))
 
     def _schedule(self, schedule: Schedule) -> dict[str, Any]:
         key: dict[str, Any] = {name: schedule.knobs[name] for name in _KNOBS} | schedule.active_knobs

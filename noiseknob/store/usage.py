@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from noiseknob.errors import UserError
-from noiseknob.files import read_json
-from noiseknob.store.cache import label_file, versioned_folder
+from noiseknob.store.cache import label_file, models_of, versioned_folder
 
 UNKNOWN = "unknown"  # Release 0.1.0 did not record which model a cache belongs to.
 SHARED = "shared"
-_SHARED_STAGES = ("features", "rechecks", "finished")
+_SHARED_STAGES = ("judgements", "features", "rechecks", "finished")
 _HASH = "[0-9a-f]{32}"
 _ABANDONED_SECONDS = 24 * 3600  # A newer half-written file may belong to a running sweep.
 
@@ -24,15 +22,15 @@ class CacheUsage:
     """The files of one cache in the store.
 
     Attributes:
-        model: The model that it belongs to, or `SHARED` or `UNKNOWN`.
+        models: The models that use it, or `SHARED` or `UNKNOWN` alone.
         stage: The stage whose results it holds.
         folder: The folder of its files.
-        label_file: The file that records its model and last use.
+        label_file: The file that records its models and last use.
         files: The size of each file, in bytes.
         used: When a point last used it or wrote to it, as a Unix time.
     """
 
-    model: str
+    models: list[str]
     stage: str
     folder: Path
     label_file: Path
@@ -66,7 +64,8 @@ def caches(store: Path) -> Iterator[CacheUsage]:
             if times:
                 used = max(*times, label.stat().st_mtime if label.exists() else 0)
                 sizes = {path: status.st_size for path, status in files.items()}
-                yield CacheUsage(_model(stage.name, label), stage.name, folder, label, sizes, used)
+                models = [SHARED] if stage.name in _SHARED_STAGES else sorted(models_of(folder)) or [UNKNOWN]
+                yield CacheUsage(models, stage.name, folder, label, sizes, used)
 
 
 def _folders(parent: Path, pattern: str) -> list[Path]:
@@ -85,13 +84,3 @@ def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
             is_old = time.time() - status.st_mtime > _ABANDONED_SECONDS
             if is_result or (is_old and re.fullmatch(rf"\.{_HASH}\.partial", path.name)):
                 yield path, status
-
-
-def _model(stage: str, label: Path) -> str:
-    """Return the model that a cache's label file names, or `SHARED` or `UNKNOWN`."""
-    if stage in _SHARED_STAGES:
-        return SHARED
-    try:
-        return str(read_json(label)["model"])
-    except (UserError, OSError, KeyError, TypeError):
-        return UNKNOWN

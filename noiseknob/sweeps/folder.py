@@ -11,16 +11,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from noiseknob.errors import UserError
-from noiseknob.files import MARKER, as_bytes, digest_path, read_json, write, write_json
+from noiseknob.files import as_bytes, digest_path, list_files, write, write_json
+from noiseknob.outputs import MARKER, REPORT_NAMES, read_marker
 from noiseknob.store.cache import versioned_folder
 from noiseknob.sweeps.results import results_of
-from noiseknob.sweeps.sweep import PointSpec, Sweep, new_id
+from noiseknob.sweeps.sweep import TUNE_FILE, PointSpec, Sweep, new_id
 
 # Everything that a sweep and its reports write into the folder, except the launcher's logs and `replaced/`.
-_CONTENTS = (
-    *("points", "gallery.zip", "search", "tune.json", "export", "merged", "wandb"),
-    *("results.csv", "categories.csv", "report.html", "grid.png", "table.md", "table.tex", "figures"),
-)
+_CONTENTS = ("points", "gallery.zip", "search", TUNE_FILE, "export", "merged", "wandb", *REPORT_NAMES)
 _ABANDONED_SECONDS = 7 * 24 * 3600  # A newer half-written point may belong to a running job.
 
 
@@ -32,6 +30,20 @@ def _make_writable_folder(key: str, folder: Path) -> None:
         raise UserError(f"{key}={folder} cannot be made ({error.strerror}); choose another folder") from error
     if not os.access(folder, os.W_OK):
         raise UserError(f"{key}={folder} is not writable; choose another folder")
+
+
+def _users_entries(folder: Path) -> list[str]:
+    """Return the entries of a folder without `sweep.json` that a sweep would use, and that hold a user's files."""
+    taken = [name for name in _CONTENTS if (folder / name).exists()]
+    if not (folder / MARKER).exists():
+        return taken
+    if not (marker := read_marker(folder)):  # A sweep had claimed the folder.
+        return []
+
+    def files_of(name: str) -> set[str]:
+        return {f"{name}/{file}" for file in list_files(folder / name)} if (folder / name).is_dir() else {name}
+
+    return [name for name in taken if name != "wandb" and not files_of(name) <= marker.get("views", {}).keys()]
 
 
 @contextlib.contextmanager
@@ -47,7 +59,7 @@ def lock_folder(sweep: Sweep) -> Iterator[None]:
         write(marker, "")
     if (folder / "sweep.json").exists():
         Sweep.open(folder)  # Raises UserError if the file is not a sweep.
-    elif not (folder / MARKER).exists() and (taken := [name for name in _CONTENTS if (folder / name).exists()]):
+    elif taken := _users_entries(folder):
         raise UserError(f"paths.out={folder} holds {taken[0]}, which no sweep wrote; move it, or choose another folder")
     _make_writable_folder("paths.out", folder)
     with contextlib.ExitStack() as stack:
@@ -81,6 +93,7 @@ def move_sweep_to_replaced(folder: Path) -> None:
     names = [name for name in _CONTENTS if (folder / name).exists()]
     sweep_file = folder / "sweep.json"
     if names or sweep_file.exists():
+        read_marker(folder)  # Any predictions that it lists stay in the folder, and stay listed.
         sweep_id = Sweep.open(folder).id if sweep_file.exists() else ""
         move_to_replaced(folder, names, [sweep_file.name, MARKER], sweep_id)
         sweep_file.unlink(missing_ok=True)
@@ -133,7 +146,7 @@ class ReportFiles:
         self.folder, self._replaced_id = folder, new_id()
         finished = [result for sweep in sweeps for result in results_of(sweep) if result.finished]
         self._shown = sorted(f"{result.sweep.id}/{result.point.name}" for result in finished)
-        marker = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
+        marker = read_marker(folder)
         inside = {name: content for name, content in marker.get("views", {}).items() if self._is_inside_folder(name)}
         self._written: dict[str, str] = inside
         if (earlier := marker.get("shown", [])) != self._shown:

@@ -2,13 +2,15 @@
 
 import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from noiseknob.errors import UserError
 from noiseknob.files import read_json, write_json
+from noiseknob.plugins.secrets import hide_secrets
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.stats.metrics import Metric
@@ -16,6 +18,7 @@ from noiseknob.tasks.base import Task
 from noiseknob.tasks.registry import RecordedTask, postprocessing_defaults, task_of
 
 FORMAT = 1
+TUNE_FILE = "tune.json"
 MAX_POINTS = 1000
 # The evaluators that earlier releases named in `sweep.json`, and where each is now.
 _MOVED_EVALUATORS = {
@@ -48,7 +51,8 @@ class PointSpec:
         gives: The name of the task, which is the kind of output.
         metrics: The evaluator's metrics. The first decides the winner.
         counts: The per-item columns that tables show as totals.
-        is_baseline: Whether it uses the model's own schedule, with every knob at its default.
+        has_own_schedule: Whether it uses the schedule that its model was trained on.
+        is_baseline: Whether it uses that schedule with every knob at its default.
         has_controls: Whether its samples are also scored under stricter thresholds.
         judge: The name of the model that judges its outputs, if any.
         off_default: The keys that are not at their defaults.
@@ -66,6 +70,7 @@ class PointSpec:
     gives: str
     metrics: list[Metric]
     counts: list[str]
+    has_own_schedule: bool
     is_baseline: bool
     has_controls: bool
     judge: str | None
@@ -97,6 +102,17 @@ class PointSpec:
             value = value.get(part) if isinstance(value, dict) else None
         return value
 
+    def has_settings(self, settings: Mapping[str, Any]) -> bool:
+        """Return whether it has these values, by key. A value may also be given as text."""
+        return all(value in (self.setting(key), str(self.setting(key))) for key, value in settings.items())
+
+
+class Choice(NamedTuple):
+    """The setting that `noiseknob tune` chose: the value of each searched key, and the same as overrides."""
+
+    settings: dict[str, Any]
+    overrides: list[str]
+
 
 @dataclass
 class Sweep:
@@ -113,6 +129,13 @@ class Sweep:
     command: list[str] = field(default_factory=list)  # As typed. Empty where it was not recorded.
     baseline: dict[str, Any] = field(default_factory=dict)  # This sweep's default for `report --baseline`.
     id: str = field(default_factory=new_id)
+
+    @cached_property
+    def choice(self) -> Choice | None:
+        """What `noiseknob tune` chose, or None if another command made this sweep."""
+        path = self.folder / TUNE_FILE
+        record = read_json(path) if self.baseline and path.exists() else {}
+        return Choice(record["winner"], record["overrides"]) if "overrides" in record else None
 
     def point_folder(self, point: PointSpec) -> Path:
         return self.folder / "points" / point.name
@@ -145,7 +168,8 @@ class Sweep:
         try:
             if (version := document.pop("format")) != FORMAT:
                 raise UserError(f"{path} has format {version}, from a later noiseknob; upgrade to open it")
-            points = [_point_spec(_upgrade_entry(entry)) for entry in document["points"]]
+            baselines = [entry["config"] for entry in document["points"] if entry["is_baseline"]]
+            points = [_point_spec(_upgrade_entry(entry, baselines)) for entry in document["points"]]
             return cls(**document | {"folder": folder.absolute(), "store": Path(document["store"]), "points": points})
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is not a noiseknob sweep ({error}); choose another folder") from error
@@ -159,12 +183,13 @@ def _point_spec(entry: dict[str, Any]) -> PointSpec:
     return PointSpec(**entry)
 
 
-def _upgrade_entry(point: dict[str, Any]) -> dict[str, Any]:
+def _upgrade_entry(point: dict[str, Any], baselines: list[dict[str, Any]]) -> dict[str, Any]:
     """Return a point's entry in `sweep.json` with the keys that earlier releases did not write.
 
-    The entry's config is updated in place.
+    Secrets that they wrote are hidden. `baselines` are the configs of the sweep's baseline points.
     """
-    config = point["config"]
+    own_schedules = {other["schedule"]["name"] for other in baselines if other["model"] == point["config"]["model"]}
+    config = point["config"] = hide_secrets(point["config"])
     defaults = {"schedule": Schedule().settings(), "sampler": asdict(Sampler())}
     for group, settings in defaults.items():
         config[group] = settings | config[group]
@@ -182,4 +207,9 @@ def _upgrade_entry(point: dict[str, Any]) -> dict[str, Any]:
         if config[group].get(key, default) != default and key != "name"
     ]
     takes = "prompt" if point["gives"] == "picture" else "image"
-    return {"takes": takes, "has_controls": point["is_baseline"], "off_default": off_default} | point
+    return {
+        "takes": takes,
+        "has_own_schedule": config["schedule"]["name"] in own_schedules,
+        "has_controls": point["is_baseline"],
+        "off_default": off_default,
+    } | point

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from noiseknob.analysis.rows import Row
+from noiseknob.analysis.verdicts import MIN_UNITS, sign_of
 from noiseknob.run.planning import SweepConfig, check_sweep
 from noiseknob.run.point import with_setting
 from noiseknob.run.runner import Runner
@@ -18,6 +19,7 @@ from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 from noiseknob.tune.grid import LAM, Config, config_of
+from noiseknob.tune.leads import paired_lead
 
 T = TypeVar("T")
 FIRST_SIZE = 24  # The smallest round, if there are several. On fewer units, intervals are too unreliable.
@@ -44,6 +46,11 @@ def round_sizes(units: int) -> list[int]:
     while len(sizes) < MAX_ROUNDS and sizes[0] >= 2 * FIRST_SIZE:
         sizes.insert(0, math.ceil(sizes[0] / 2))
     return sizes
+
+
+def is_ahead(lead: Interval, sign: int) -> bool:
+    """Return whether a difference is a gain beyond chance. `sign` is 1 if higher is better, and otherwise -1."""
+    return lead.excludes_zero() and sign * lead.value > 0
 
 
 def race(
@@ -73,9 +80,12 @@ def race(
             break
         if not scored:
             continue
-        leader = max(scored, key=lambda entrant: sign * measured[entrant])
+        leader = scored[0]
+        for entrant in scored[1:]:  # Their own scores cannot be ranked, since they may be over different items.
+            if sign * difference(entrant, leader, size).value > 0:
+                leader = entrant
         for entrant in scored:
-            if entrant != leader and (size == sizes[-1] or difference(entrant, leader, size).excludes_zero()):
+            if entrant != leader and (size == sizes[-1] or is_ahead(difference(leader, entrant, size), sign)):
                 losses[entrant] = Loss(leader, size)
                 running.remove(entrant)
         if running == [leader] or size == sizes[-1]:
@@ -112,7 +122,7 @@ class Search:
         first = self.points[self.add(settings)[0]]
         items = runner.components.point(first.config).items
         self.items = len(items.ids)
-        self.sizes = round_sizes(len({items.describe(id_).get("group", id_) for id_ in items.ids}))
+        self.sizes = round_sizes(len({items.group(id_) for id_ in items.ids}))
 
     def add(self, settings: Iterable[Config]) -> list[str]:
         """Check the settings, add them to `points`, and return their names."""
@@ -143,9 +153,25 @@ class Search:
         loss = self._losses.get(name)
         if loss is None or loss.leader in self.errors:
             return math.nan if (score := self.last_result(name)["score"]) is None else score
-        own_score = self._rows[name][loss.size].value(self.metric)
-        leader_score = self._rows[loss.leader][loss.size].value(self.metric)
-        return own_score + (self.comparable_score(loss.leader) - leader_score)
+        return self.comparable_score(loss.leader) + self._difference(name, loss.leader, loss.size).value
+
+    def doubtful_lead(self, name: str, other: str, candidates: int) -> Interval | None:
+        """Return a setting's lead over another on the search half if that may be chance, or else None.
+
+        The test allows for the setting being the best of so many `candidates`. A lead that is clear on fewer items,
+        by a stricter test, needs no more of them. It returns None if either setting fails, or if the metric never has
+        an interval.
+        """
+        shared = self._rows[name].keys() & self._rows[other].keys()
+        for size in self.sizes[self.sizes.index(max(shared, default=self.sizes[0])) :]:
+            if len(self._scores([name, other], size)) < 2:
+                return None
+            comparisons = candidates * (1 if size == self.sizes[-1] else len(self.sizes))
+            lead = self._difference(name, other, size, comparisons)
+            if is_ahead(lead, sign_of(self.metric)) and lead.units >= MIN_UNITS:
+                return None
+        never_has_interval = self.metric.over_set and self._rows[name][size].set_score(self.metric).by_item is None
+        return None if never_has_interval else lead
 
     def _sweep(self, settings: Iterable[Config], size: int | None, folder: Path) -> Sweep:
         """Return a checked sweep of the settings on `size` units of the search half, or on all of it for None."""
@@ -168,5 +194,5 @@ class Search:
                     self.errors[name] = result.error() or "its job left no result"
         return {name: self._rows[name][size].value(self.metric) for name in names if name not in self.errors}
 
-    def _difference(self, name: str, other: str, size: int) -> Interval:
-        return self._rows[name][size].difference(self._rows[other][size], self.metric)
+    def _difference(self, name: str, other: str, size: int, comparisons: int = 1) -> Interval:
+        return paired_lead(self._rows[name][size], self._rows[other][size], self.metric, comparisons)

@@ -2,21 +2,23 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from noiseknob.analysis.rows import Row, describe
 from noiseknob.errors import UserError
+from noiseknob.files import write_json
 from noiseknob.run.planning import SweepConfig, check_sweep
 from noiseknob.run.runner import Runner
 from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.folder import lock_folder, move_sweep_to_replaced
 from noiseknob.sweeps.results import results_of
-from noiseknob.sweeps.sweep import PointSpec, Sweep
+from noiseknob.sweeps.sweep import TUNE_FILE, PointSpec, Sweep
 from noiseknob.tune.grid import LAM, Config, Grid, config_of
 from noiseknob.tune.race import Search, restrict_to_half
 
+AsOverrides = Callable[[Mapping[str, Any]], list[str]]
 REFINEMENTS = 2  # If only `lam` is searched: how often the midpoints on both sides of the best value are tried.
 
 
@@ -29,16 +31,22 @@ class Tuning:
         search: Every setting that was tried, with its scores on the search half.
         winner: The name of the chosen setting.
         without_lam: The name of the best setting with `lam` at 1, or None if none of those has a score.
+        as_overrides: Converts settings to the overrides that a user would type.
     """
 
     sweep: Sweep
     search: Search
     winner: str
     without_lam: str | None
+    as_overrides: AsOverrides
 
     def settings(self, name: str) -> dict[str, Any]:
         """Return the value of each searched key in the setting of this name."""
         return _settings(self.search.points[name], self.sweep.swept)
+
+    def overrides(self) -> list[str]:
+        """Return the chosen setting as overrides."""
+        return self.as_overrides(self.settings(self.winner))
 
     def failures(self) -> list[str]:
         """Return a line for each setting that failed during the search."""
@@ -49,7 +57,7 @@ class Tuning:
         """Return the content of `tune.json`."""
         search = self.search
         succeeded = [name for name in search.points if name not in search.errors]
-        scores = {name: value for name in succeeded if not math.isnan(value := search.comparable_score(name))}
+        scores = {name: value for name in succeeded if math.isfinite(value := search.comparable_score(name))}
         worst_first = sorted(scores, key=scores.__getitem__, reverse=not search.metric.higher_is_better)
         best_by_lam = {search.points[name].setting(LAM): scores[name] for name in worst_first}
         return {
@@ -63,6 +71,7 @@ class Tuning:
                 {"settings": self.settings(name), **search.last_result(name), "error": search.errors.get(name)}
                 for name in search.points
             ],
+            "overrides": self.overrides(),
         }
 
 
@@ -95,8 +104,11 @@ def _refine_lam(search: Search, grid: Grid, winner: str) -> str:
     return winner
 
 
-def _choose(search: Search, grid: Grid) -> tuple[str, str | None]:
-    """Run the search, and return the names of the winner and of the best setting with `lam` at 1."""
+def _choose(search: Search, grid: Grid) -> tuple[str, str | None, list[str]]:
+    """Run the search. Return the names of the winner and of the best setting with `lam` at 1, and any notes.
+
+    The winner has `lam` at 1, unless another `lam` is better beyond chance.
+    """
     winner = search.best(search.points, search.sizes).winner
     if winner is None and search.errors:
         name, error = next(iter(search.errors.items()))
@@ -107,8 +119,20 @@ def _choose(search: Search, grid: Grid) -> tuple[str, str | None]:
         winner = _refine_lam(search, grid, winner)
     with_lam_1 = [name for name, point in search.points.items() if point.setting(LAM) == 1]
     if winner in with_lam_1:
-        return winner, winner
-    return winner, search.best(with_lam_1, search.sizes).winner
+        return winner, winner, []
+    without_lam = search.best(with_lam_1, search.sizes).winner
+    other_lams = {point.setting(LAM) for point in search.points.values()} - {1}
+    lead = None if without_lam is None else search.doubtful_lead(winner, without_lam, len(other_lams))
+    if winner in search.errors or without_lam in search.errors:  # It failed on items that only this test ran.
+        return _choose(search, grid)
+    if without_lam is None or lead is None:
+        return winner, without_lam, []
+    leader, metric = describe(_settings(search.points[winner], grid.keys)), search.metric
+    note = (
+        f"lam stays at 1. On the search half, {leader} changes {metric.name} by {lead.text(metric.digits)} from the "
+        "best setting without it, which may be chance."
+    )
+    return without_lam, without_lam, [note]
 
 
 def _report_sweep(request: SweepConfig, settings: list[Config], grid: Grid, runner: Runner) -> Sweep:
@@ -127,7 +151,7 @@ def _choice_note(tuning: Tuning) -> str:
         f"{tuning.sweep.points[0].items} others."
     )
     lams = {point.setting(LAM) for point in search.points.values()}
-    if len(lams) > 1 and chosen[LAM] in (min(lams), max(lams)):
+    if chosen[LAM] != 1 and chosen[LAM] in (min(lams), max(lams)):
         note += " Its lam lies at the edge of the search; widen that with schedule.lam=A,B,C."
     return note
 
@@ -150,7 +174,9 @@ def _lam_gain_note(tuning: Tuning) -> list[str]:
 
 
 @contextlib.contextmanager
-def tune(request: SweepConfig, metric_name: str | None, passes: int | None, runner: Runner) -> Iterator[Tuning]:
+def tune(
+    request: SweepConfig, metric_name: str | None, passes: int | None, as_overrides: AsOverrides, runner: Runner
+) -> Iterator[Tuning]:
     """Choose the best setting on the search half, run it on the reporting half, and yield the result.
 
     The sweep's folder stays locked until the block ends.
@@ -159,6 +185,7 @@ def tune(request: SweepConfig, metric_name: str | None, passes: int | None, runn
         request: The sweep whose points are the settings to search.
         metric_name: The metric to optimise, or None for the evaluator's first.
         passes: The most network passes that one item may take, or None for no limit.
+        as_overrides: Converts settings to the overrides that a user would type.
         runner: Runs each round.
     """
     if passes is not None and passes < 1:
@@ -170,13 +197,14 @@ def tune(request: SweepConfig, metric_name: str | None, passes: int | None, runn
 
     with lock_folder(requested):
         move_sweep_to_replaced(requested.folder)
-        winner, without_lam = _choose(search, grid)
+        winner, without_lam, notes = _choose(search, grid)
         chosen = [config_of(search.points[name]) for name in (without_lam, winner) if name]
         sweep = _report_sweep(request, [grid.baseline(), *chosen], grid, runner)
         for point in sweep.points:
             point.metrics.sort(key=lambda other: other.name != metric.name)
-        tuning = Tuning(sweep, search, winner, without_lam)
-        sweep.notes += [_choice_note(tuning), *tuning.failures()]
+        tuning = Tuning(sweep, search, winner, without_lam, as_overrides)
+        sweep.notes += [_choice_note(tuning), *notes, *tuning.failures()]
+        write_json(sweep.folder / TUNE_FILE, tuning.record())  # Jobs may outlive this command, and `report` needs it.
         runner.execute(sweep, request.launcher)
         sweep.notes += _lam_gain_note(tuning)
         sweep.save()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from conftest import PLUGINS, QUICK, ROOT, stored_keys
 
-from noiseknob.config.secrets import without_secrets
+from noiseknob.plugins.secrets import without_secrets
 from noiseknob.sweeps.folder import lock_folder
 from noiseknob.sweeps.sweep import Sweep
 
@@ -118,6 +118,21 @@ def test_store_shows_sizes_and_prunes_only_when_told(cli, run, two_models, monke
     assert len(stored_keys(STORE, "encodings")) == 4
     assert run(*TINY, "evaluator.count_th=7").work("sampled") == 0
     assert "mini, troubled" in cli("store", "--prune", "--yes", "--model", "mimi").err
+
+
+def test_pruning_one_model_keeps_what_another_uses(cli, run, sd, prompts, judge):
+    Path("mine/model").mkdir(parents=True)
+    Path("mine/model/twin.yaml").write_text((ROOT / "configs/model/sd15.yaml").read_text())
+    settings = [*sd, *prompts, *judge, "sampler.steps=1", "-cd", "mine"]
+    run(*settings)
+    run(*settings, "model=twin", "sampler.seed=1")
+    asked, encodings = len(judge.requests), stored_keys(STORE, "encodings")
+    assert cli("store", "--prune", "--yes", "--model", "sd15").status == 0
+    assert stored_keys(STORE, "encodings") == encodings
+    assert len(stored_keys(STORE, "samples")) == 2
+    assert cli("store", "--prune", "--yes", "--model", "twin", "--stage", "scores").status == 0
+    assert run(*settings, "model=twin", "sampler.seed=1").work("scored") == 2
+    assert len(judge.requests) == asked
 
 
 def test_age_is_the_time_since_a_sweep_used_it(cli, run, two_models):

@@ -67,7 +67,7 @@ def test_files_that_hold_no_depths_are_named(tmp_path, ending, save, words):
 def test_subfolders_are_scenes_unless_one_holds_all(tmp_path):
     def groups():
         data = depth_folder(tmp_path)
-        return [data.describe(id_)["group"] for id_ in sorted(data.ids())]
+        return [data.describe(id_).get("group", id_) for id_ in sorted(data.ids())]
 
     for name in ("hall/0", "hall/1"):
         write_pair(tmp_path, name)

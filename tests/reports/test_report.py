@@ -48,7 +48,7 @@ def test_sweeps_merge_and_take_another_baseline(run, cli, tmp_path, no_page):
         ("1.0", "4", 0),
         ("1.2", "4", pytest.approx(low - base)),
         ("1.4", "4", pytest.approx(high - base)),
-        ("1.0", "2", 0),
+        ("1.0", "2", ""),
     ]
     assert [row[2] for row in merged("--baseline", "schedule.lam=1.2")] == [
         pytest.approx(base - low),

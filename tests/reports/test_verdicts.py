@@ -191,9 +191,11 @@ def test_the_papers_table_has_lambda_a_bold_winner_and_the_columns_asked_for(sco
     noise = np.random.default_rng(0).normal(0, 0.1, (2, 12))
     comparison = Comparison([Sweep.open(scored(*(noise + np.array([[0], [1]])).tolist()).folder)])
     head, baseline, winner = [line for line in latex(comparison).splitlines() if line.endswith("\\\\")]
-    assert head == r"$\lambda$ & quality & $\Delta$ quality \\"
+    assert head == r"$\lambda$ & quality & quality interval & $\Delta$ quality \\"
     assert "textbf" not in baseline
-    assert re.fullmatch(r"\\textbf\{1.1\} & \\textbf\{\S+\} & \\textbf\{\+\S+ \[\S+ \S+\]\} \\\\", winner)
+    assert re.fullmatch(
+        r"\\textbf\{1.1\} & \\textbf\{\S+\} & \\textbf\{\S+ \S+\} & \\textbf\{\+\S+ \[\S+ \S+\]\} \\\\", winner
+    )
     assert r"$\lambda$ & items \\" in latex(comparison, ["items"])
     assert "**1.1**" in markdown(comparison)
 

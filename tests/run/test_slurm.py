@@ -44,6 +44,23 @@ def submit(cluster, tmp_path):
     return start
 
 
+def test_a_secret_reaches_the_job_and_no_file(submit, tmp_path):
+    (tmp_path / "mine/evaluator").mkdir(parents=True)
+    (tmp_path / "mine/evaluator/paid.yaml").write_text("_target_: paid.Judge")
+    (tmp_path / "mine/paid.py").write_text(
+        "from noiseknob.stats.metrics import Metric\n"
+        "class Judge:\n"
+        "    takes, needs, metrics = None, set(), [Metric('length')]\n"
+        "    def __init__(self, api_key): self.api_key = api_key\n"
+        "    def score(self, case): return {'length': len(self.api_key)}\n"
+    )
+    result = submit(
+        "-cd", "mine", "evaluator=paid", "evaluator.api_key=sk-0123456789", GPU, "hydra.launcher.partition=gpu"
+    ).result()
+    assert result.column("length") == [13]
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and b"sk-0123456789" in path.read_bytes()] == []
+
+
 def test_an_array_survives_a_logout_and_an_edited_yaml(cluster, submit, run, cli, tmp_path):
     shutil.copytree(PLUGINS, "mine")
     settings = ["-m", "-cd", "mine", "model=troubled", "schedule.lam=1,1.2,1.4"]

@@ -9,6 +9,8 @@ import time
 import pytest
 from conftest import COMMAND, PLUGINS, QUICK, Run, batches, stored_keys, wait_for
 
+from noiseknob.run.placement import Runtime
+
 pytestmark = pytest.mark.usefixtures("no_page")
 TROUBLED = ["-m", "-cd", str(PLUGINS), "model=troubled"]
 
@@ -120,3 +122,20 @@ def test_peak_memory_does_not_grow_with_the_items():
         return usage.ru_maxrss
 
     assert peak(5000) < 1.2 * peak(500)
+
+
+@pytest.mark.parametrize(
+    ("variable", "settings", "threads"),
+    [
+        ("1", {"workers": 1}, 1),
+        ("3,1", {"workers": 1}, 3),
+        ("16", {"workers": 4}, 2),
+        ("1", {"threads": 4}, 4),
+        ("", {"workers": 1}, 8),
+        ("0", {"workers": 1}, 8),
+    ],
+)
+def test_omp_num_threads_limits_each_worker_unless_threads_is_set(monkeypatch, variable, settings, threads):
+    monkeypatch.setattr("noiseknob.run.placement.cores", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    assert Runtime("cpu", **settings).placement().threads == threads

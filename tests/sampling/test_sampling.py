@@ -109,3 +109,16 @@ def test_noise_depends_on_seed_and_id_alone(eta):
 def test_shared_noise_is_the_seeds_first_draw():
     expected = torch.randn((1, *SHAPE), generator=torch.Generator().manual_seed(7))
     assert torch.equal(noise_of(Sampler(seed=7, noise="shared"), ["a", "b"])(), expected.repeat(2, 1, 1, 1))
+
+
+def test_every_step_count_starts_from_the_noisiest_timesteps():
+    trailing = DDIMScheduler(timestep_spacing="trailing")
+    for steps in range(1, 1001):
+        timesteps, stride = list(Sampler(steps).timesteps()), 1000 // steps
+        trailing.set_timesteps(steps)
+        keeps_ldmsegs = steps * stride - 1 >= 979
+        expected = range(steps * stride - 1, -1, -stride) if keeps_ldmsegs else trailing.timesteps[:steps].tolist()
+        assert timesteps == list(expected)
+        assert len(set(timesteps)) == steps
+        assert 0 <= timesteps[-1] <= timesteps[0]
+        assert timesteps[0] >= 979

@@ -6,7 +6,7 @@ import pytest
 
 from noiseknob.stats import sets
 from noiseknob.stats.metrics import SetScore
-from noiseknob.stats.sets import FeatureSet, frechet, reference_metrics, set_difference, vendi
+from noiseknob.stats.sets import FeatureSet, frechet, reference_metrics, set_difference, set_interval, vendi
 
 WIDTH, K = 12, 5
 
@@ -150,6 +150,23 @@ def coverage(prompts, each, real_count, correlation, spread, shift, references):
                         covered[name].append(interval.low <= truth[name] <= interval.high)
     assert all(len(shown) > 80 * references for shown in covered.values())
     return {name: float(np.mean(shown)) for name, shown in covered.items()}
+
+
+@pytest.mark.parametrize("shift", [0, 0.2, 0.5])
+@pytest.mark.parametrize("images", [20, *(pytest.param(images, marks=pytest.mark.slow) for images in (60, 200))])
+def test_kids_own_interval_covers_the_truth(images, shift):
+    rng, covered = np.random.default_rng(1), []
+    for _ in range(1000):
+        samples, reference = (FeatureSet(rng.normal(mean, size=(images, WIDTH)), K) for mean in (shift, 0))
+        interval = set_interval(reference_metrics(samples, reference)["kid"], np.arange(images))
+        covered.append(interval.low <= true_kid(1, shift) + 1 + 3 / WIDTH <= interval.high)
+    assert np.mean(covered) >= 0.92
+
+
+def test_a_percentages_own_interval_ends_at_100():
+    interval = set_interval(SetScore(96.0, by_item=np.array([0] + [100.0] * 24)), np.arange(25))
+    assert 80 < interval.low < 90
+    assert interval.high == 100
 
 
 def test_intervals_cover_the_truth_with_several_images_to_a_prompt():

@@ -39,10 +39,9 @@ def assert_same_figures(rows, earlier, but=()):
 
 
 def again(cli, name, *overrides):
-    command = "tune" if name == "tune" else "run"
     upgrade = ["model=mini"] if name in ("photos", "ensemble") else []  # As CHANGELOG.md says for 0.3.0.
     result = cli(
-        command, *upgrade, *json.loads(Path("commands.json").read_text())[name].split(), "paths.out=new", *overrides
+        "run", *upgrade, *json.loads(Path("commands.json").read_text())[name].split(), "paths.out=new", *overrides
     )
     result.folder = Path("new")
     assert result.status == 0, result.err
@@ -78,7 +77,31 @@ def test_export_gives_the_same_segments(cli, release, name):
         assert scored["pq"] == pytest.approx(float(row["pq"]))
 
 
-@pytest.mark.parametrize(("release", "name"), SWEEPS)
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_an_old_tune_folder_leads_with_its_choice_and_its_samples_are_found(cli, no_page):
+    assert "Chosen: schedule.lam=1.3 evaluator.count_th=64. " in cli("report", "sweeps/tune").out
+    before = len(stored_keys(Path("store"), "samples"))
+    overrides = json.loads(Path("commands.json").read_text())["tune"].split()
+    assert cli("run", *overrides, "paths.out=new").status == 0  # `tune` itself now splits the items differently.
+    assert len(stored_keys(Path("store"), "samples")) == before
+
+
+@pytest.mark.parametrize("release", ["0.2.0-steps"])
+def test_samples_whose_timesteps_have_changed_are_made_again_and_not_compared(cli, no_page):
+    assert again(cli, "30").work("sampled") == 0
+    assert cli("report", "sweeps/30", "new", "--out", "both").status == 0
+    result = again(cli, "60")
+    assert (result.work("encoded"), result.work("sampled")) == (0, 2)
+    assert "cannot be compared" in cli("report", "sweeps/60", "new", "--out", "both").err
+
+
+@pytest.mark.parametrize("release", ["0.2.0-steps"])
+def test_scores_of_a_class_with_a_secret_are_found(cli, no_page, restored_environment):
+    Path("offline").touch()
+    assert again(cli, "secret").column("answer") == [42]
+
+
+@pytest.mark.parametrize(("release", "name"), [sweep for sweep in SWEEPS if sweep[1] != "tune"])
 def test_the_same_command_takes_samples_and_judgements_from_the_store(cli, name, no_page):
     result = again(cli, name)  # No judge is listening.
     assert result.work("encoded") == result.work("sampled") == 0

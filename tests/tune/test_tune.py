@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import PLUGINS
+from samples import write_folder
 
+from noiseknob.datasets.selection import Dataset, Items, Selection
 from noiseknob.stats.bootstrap import metric_difference
 from noiseknob.stats.metrics import Metric
 from noiseknob.tune.race import race, round_sizes
@@ -18,24 +20,47 @@ pytestmark = pytest.mark.usefixtures("no_page")
 # A model that samples in no time. Its `error` is least at lam 1.3 and falls with the steps.
 TOY = """
 import numpy as np
-from noiseknob.stats.metrics import Metric, SetMetric
+from noiseknob.stats.metrics import Metric, SetMetric, SetScore
 
 class Model:
     takes, gives, is_pipeline, batch_sizes = None, "number", True, {"cpu": 256}
     def __init__(self, label: str, extra: int = 0): pass
     def load(self, device, dtype): return self
     def generate(self, inputs, generators, schedule, sampler):
-        if schedule.lam > 2 or (schedule.lam == 1.31 and len(inputs) != 25):
+        if schedule.lam > 2 or (schedule.lam == 1.31 and len(inputs) != 26):
             raise ZeroDivisionError("a bug in the model")
         error = abs(schedule.lam - 1.3) + 1 / sampler.steps
         rngs = [np.random.default_rng([g.initial_seed(), int(1e4 * error)]) for g in generators]
         return [rng.normal(error, 0.05, 1) for rng in rngs]
 
+class Abstaining(Model):
+    # Every third item is hard. `label` says which errors it leaves unscored.
+    def __init__(self, label: str): self.label = label
+    def generate(self, inputs, generators, schedule, sampler):
+        seeds = [g.initial_seed() for g in generators]
+        return [np.array([self.error(seed, np.random.default_rng([seed, len(self.label)]).random())]) for seed in seeds]
+    def error(self, seed, luck):
+        error = (10 if seed % 3 == 0 else 1) * (0.5 + luck)
+        if self.label == "noisy_and_skips_hard":
+            return np.nan if seed % 3 == 0 else 2 * error
+        if self.label == "skips_its_failures":
+            return np.nan if luck > 0.5 else error
+        if self.label == "better_but_skips_a_few":
+            return np.nan if seed % 50 == 0 else error / 2
+        return error
+
+class Indifferent(Model):
+    def generate(self, inputs, generators, schedule, sampler):
+        key = int(1e4 * schedule.lam)
+        return [np.random.default_rng([g.initial_seed(), key]).normal(1 / sampler.steps, 0.05, 1) for g in generators]
+
 class Error:
     takes, needs = "number", set()
-    metrics = [Metric("error", False), SetMetric("median", False)]
+    metrics = [Metric("error", False), SetMetric("median", False), SetMetric("mean", False)]
     def score(self, case): return {"error": case.output[0], "features": case.output}
-    def score_set(self, features, remember): return {"median": np.median(features) if len(features) > 30 else None}
+    def score_set(self, features, remember):
+        mean = SetScore(float(features.mean()), by_item=features[:, 0])
+        return {"median": np.median(features) if len(features) > 30 else None, "mean": mean}
 """
 
 
@@ -55,6 +80,8 @@ def toy():
     files = {
         "tuned_toy.py": TOY,
         "model/toy.yaml": "_target_: tuned_toy.Model\nlabel: plain",
+        "model/abstaining.yaml": "_target_: tuned_toy.Abstaining",
+        "model/indifferent.yaml": "_target_: tuned_toy.Indifferent\nlabel: plain",
         "evaluator/error.yaml": "_target_: tuned_toy.Error",
     }
     for name, text in files.items():
@@ -83,15 +110,15 @@ def test_tune_never_sees_the_reporting_half_while_it_chooses(tune, monkeypatch):
     monkeypatch.setattr(Runner, "execute", watched)
     result = tune("dataset.limit=10", "--metric", "precision")
     searched, reported = set().union(*phases[:-1]), {row["id"] for row in result.scores()}
-    assert len(searched) == len(reported) == 5
+    assert len(searched) + len(reported) == 10
     assert not searched & reported
     assert phases[-1] == reported
 
     record = result.record
-    assert dict(record["search"])[record["lam"]] == max(score for _, score in record["search"])
+    assert record["lam"] == 1  # So few items show no gain beyond chance.
     assert len(record["search"]) > 5
-    assert result.column("schedule.lam") == list(dict.fromkeys([1, record["lam"]]))
-    assert result.column("delta_precision_low")[-1] is not None
+    assert result.column("schedule.lam") == [1]
+    assert result.column("precision_low")[-1] is not None
 
 
 def test_tune_refuses_what_it_cannot_search(tune):
@@ -130,9 +157,9 @@ def test_the_race_drops_losers_and_lam_gets_its_own_share(tune, toy, cli):
     result = tune(*toy, "--passes", "20", "schedule.lam=0.8,1.3,1.6", "sampler.steps=2,10,50")
     assert reused(result) == result.record["overrides"] == ["schedule.lam=1.3", "sampler.steps=10"]
     assert result.record["without_lam"] == {"schedule.lam": 1, "sampler.steps": 10}
-    assert [entry["items"] for entry in result.record["tried"]] == [25] * 8
+    assert [entry["items"] for entry in result.record["tried"]] == [26] * 8
     assert result.column("sampler.steps") == [20, 10, 10]
-    assert result.column("items") == [100] * 3
+    assert result.column("items") == [97] * 3
     assert result.column("delta_error") == pytest.approx([0, 0.05, -0.25], abs=0.03)
     share = f"lam changes error by {result.column('error')[2] - result.column('error')[1]:+.3f} ["
     assert share in result.out
@@ -145,13 +172,13 @@ def test_lam_alone_is_refined_and_every_value_keeps_a_score(tune, toy):
     assert len(record["search"]) == len(record["tried"]) == 9
     for lam, error in record["search"]:
         assert error == pytest.approx(abs(lam - 1.3) + 1 / 4, abs=0.04)
-    assert {entry["items"] for entry in record["tried"]} == {25, 100}
+    assert {entry["items"] for entry in record["tried"]} == {26, 103}
 
 
 def test_a_set_metric_waits_for_enough_items(tune, toy):
     result = tune(*toy, "--metric", "median", "schedule.lam=1.3,1.6", "model.label='a b',c", "+model.extra=1,2")
     assert result.record["lam"] == 1.3
-    assert {entry["items"] for entry in result.record["tried"]} == {100}
+    assert {entry["items"] for entry in result.record["tried"]} == {103}
     assert reused(result) == ["schedule.lam=1.3", "model.label='a b'", "+model.extra=1"]
 
 
@@ -162,6 +189,79 @@ def test_settings_that_fail_are_left_out_by_name(tune, toy):
     assert result.column("delta_error_high")[-1] < 0
     for lam in ("1.31", "3.0"):  # The first leads a round, and fails in the next.
         assert f"lam={lam} model.label=a failed" in result.err
+
+
+@pytest.mark.parametrize("metric", ["error", "mean", "median"])
+@pytest.mark.parametrize(
+    ("label", "wins"),
+    [("noisy_and_skips_hard", False), ("skips_its_failures", False), ("better_but_skips_a_few", True)],
+)
+def test_missing_scores_are_never_rewarded(tune, toy, metric, label, wins):
+    result = tune(*toy, "model=abstaining", f"model.label={label},plain", "--metric", metric)
+    wins &= metric != "median"  # It has no influences, which could show what the missing items cost.
+    assert result.record["winner"]["model.label"] == (label if wins else "plain")
+
+
+def test_lam_stays_at_1_if_its_gain_may_be_chance(tune, toy):
+    result = tune(*toy, "model=indifferent", "schedule.lam=1.2,1.4,1.6", "sampler.steps=2,100")
+    assert min(result.record["search"], key=lambda entry: entry[1])[0] != 1
+    assert reused(result) == ["schedule.lam=1.0", "sampler.steps=100"]
+    assert "lam stays at 1" in result.out
+    assert "widen" not in result.out
+
+
+def test_the_chosen_setting_leads_whatever_the_other_half_shows(tune, toy, cli):
+    result = tune(*toy, "schedule.lam=1.3,1.6", "sampler.steps=2,100")
+    rows = [row | {"error": 9 + number % 2} for number, row in enumerate(result.scores(2))]
+    (result.point(2) / "scores.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    out = cli("report", result.folder).out
+    assert [line.split()[:2] for line in out.splitlines() if "* " in line] == [["1.3", "100"]]
+    assert "\n\nChosen: schedule.lam=1.3 sampler.steps=100. On the reporting half it changes error by +9." in out
+    assert "Best" not in out
+    assert "at lam=1.3 sampler.steps=100" in cli("ls").out
+
+
+class Named:
+    provides = {"image"}
+
+    def __init__(self, ids):
+        self.ids, self.input = lambda: ids, lambda id_: None
+
+    def describe(self, id_):
+        return {"group": id_.partition("/")[0]}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_id_or_group_is_ever_in_both_halves(seed):
+    rng = np.random.default_rng(seed)
+    ids = list({f"{rng.integers(300):x}{rng.choice(['', '/a', '/b'])}" for _ in range(200)})
+    seen = {"search": set(), "report": set()}
+    for _ in range(10):
+        dataset = Dataset(Named(rng.permutation(sorted(ids))[: rng.integers(60, len(ids))].tolist()))
+        limit = int(rng.integers(40, 200))
+        halves = {part: Items(dataset, Selection(limit, part=part)).ids for part in seen}
+        assert sorted(halves["search"] + halves["report"]) == Items(dataset, Selection(limit)).ids
+        for part, half in halves.items():
+            seen[part] |= {id_.partition("/")[0] for id_ in half}
+    assert not seen["search"] & seen["report"]
+
+
+def test_the_frames_of_a_subfolder_stay_in_one_half(run, tmp_path):
+    for video in range(6):
+        write_folder(tmp_path / "frames")
+        for kind in ("images", "labels"):
+            Path("data", kind).mkdir(parents=True, exist_ok=True)
+            Path("frames", kind).rename(f"data/{kind}/video{video}")
+    settings = ["dataset=folder", "dataset.groups=subfolders", "dataset.limit=null", "sampler.steps=1"]
+    write_folder(tmp_path / "flat")
+    run(*settings, "dataset.root=flat", ok=False).refused("dataset.groups", "subfolder")
+    settings.append("dataset.root=data")
+    run(*settings, "dataset.limit=3", command="tune", ok=False).refused("half is empty", "dataset.limit")
+    result = run("-m", *settings, "dataset.part=search,report")
+    search, report = ({row["id"].partition("/")[0] for row in result.scores(number)} for number in (0, 1))
+    assert not search & report
+    assert len(search | report) == 6
+    assert {row["group"] for row in result.scores()} == search
 
 
 def test_another_tune_sets_the_first_aside_whole(tune, toy, cli):
