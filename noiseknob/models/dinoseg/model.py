@@ -41,7 +41,7 @@ class DinoSeg:
 
     takes: ClassVar = "image"
     gives: ClassVar = "segments"
-    thresholds: ClassVar = {"mask_th": 0.5, "count_th": 3072}
+    thresholds: ClassVar = {"mask_th": 0.45, "count_th": 2048}
     batch_sizes: ClassVar = {"cpu": 8, "cuda": 128}
     cpu_workers: ClassVar = 4  # A denoiser this small gains more from processes than from threads.
 
