@@ -61,10 +61,13 @@ def _models_differ_in_schedules(points: Sequence[PointSpec]) -> bool:
 
 
 def _changes_measurement(key: str, points: Sequence[PointSpec]) -> bool:
-    """Return whether a key changes the data, the scoring or the noise, so that its values do not compete."""
+    """Return whether a key changes the data, the task, the scoring or the noise, so its values do not compete."""
     group, _, name = key.partition(".")
-    is_postprocessing = any(name in point.postprocessing for point in points)
-    return key == SEED or group == "dataset" or (group == "evaluator" and not is_postprocessing)
+    if group == "model":
+        return len({point.gives for point in points}) > 1
+    if group == "evaluator":
+        return not any(name in point.postprocessing for point in points)
+    return group == "dataset" or key == SEED
 
 
 class Comparison:

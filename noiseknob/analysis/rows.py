@@ -310,6 +310,8 @@ def _settings_differ(one: Result, other: Result, key: str) -> bool:
     """Return whether a key differs between the points, or for a group, any of its keys that a hash may depend on."""
     if "." in key:
         return bool(one.point.setting(key) != other.point.setting(key))
+    if key == "model" and one.point.choices[key] != other.point.choices[key]:  # Their files may share no key.
+        return True
     ours, theirs = one.point.config[key], other.point.config[key]
     unhashed = {"dataset": ["haze"], "evaluator": list(one.point.postprocessing)}.get(key, [])
     return any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys() if name not in unhashed)

@@ -14,7 +14,7 @@ from noiseknob.analysis.verdicts import MIN_UNITS, sign_of
 from noiseknob.run.planning import SweepConfig, check_sweep
 from noiseknob.run.point import with_setting
 from noiseknob.run.runner import Runner
-from noiseknob.stats.bootstrap import Interval
+from noiseknob.stats.bootstrap import NO_INTERVAL, Interval
 from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
@@ -94,6 +94,27 @@ def race(
     return race(list(losses), sizes, scores, difference, higher_is_better) if losses else Outcome(None, {})
 
 
+def doubtful_lead(
+    lead: Callable[[int, int], Interval], sizes: Sequence[int], start: int, candidates: int, sign: int
+) -> Interval | None:
+    """Return a lead on all the units if it may be chance, or else None.
+
+    A lead that is clear on fewer units, by a stricter test, needs no more of them.
+
+    Args:
+        lead: Maps a size and a number of comparisons to the lead, with an interval that holds for all of those.
+        sizes: The number of units in each round.
+        start: The size to try first.
+        candidates: How many entrants the leader was picked from.
+        sign: 1 if higher is better, and otherwise -1.
+    """
+    for size in sizes[sizes.index(start) :]:
+        found = lead(size, candidates * (1 if size == sizes[-1] else len(sizes)))
+        if is_ahead(found, sign) and found.units >= MIN_UNITS:
+            return None
+    return found
+
+
 def restrict_to_half(config: Config, part: str, size: int | None = None) -> Config:
     """Return the config restricted to the `"search"` or `"report"` half, or to the first `size` units of it."""
     return with_setting(with_setting(config, "dataset.part", part), "dataset.part_size", size)
@@ -158,20 +179,17 @@ class Search:
     def doubtful_lead(self, name: str, other: str, candidates: int) -> Interval | None:
         """Return a setting's lead over another on the search half if that may be chance, or else None.
 
-        The test allows for the setting being the best of so many `candidates`. A lead that is clear on fewer items,
-        by a stricter test, needs no more of them. It returns None if either setting fails, or if the metric never has
-        an interval.
+        The setting was picked from so many `candidates`. A metric that never has an interval gives None too.
         """
-        shared = self._rows[name].keys() & self._rows[other].keys()
-        for size in self.sizes[self.sizes.index(max(shared, default=self.sizes[0])) :]:
-            if len(self._scores([name, other], size)) < 2:
-                return None
-            comparisons = candidates * (1 if size == self.sizes[-1] else len(self.sizes))
-            lead = self._difference(name, other, size, comparisons)
-            if is_ahead(lead, sign_of(self.metric)) and lead.units >= MIN_UNITS:
-                return None
-        never_has_interval = self.metric.over_set and self._rows[name][size].set_score(self.metric).by_item is None
-        return None if never_has_interval else lead
+
+        def lead(size: int, comparisons: int) -> Interval:
+            both_finished = len(self._scores([name, other], size)) == 2
+            return self._difference(name, other, size, comparisons) if both_finished else NO_INTERVAL
+
+        start = max(self._rows[name].keys() & self._rows[other].keys(), default=self.sizes[0])
+        found = doubtful_lead(lead, self.sizes, start, candidates, sign_of(self.metric))
+        last_row = self._rows[name][max(self._rows[name])]
+        return None if self.metric.over_set and last_row.set_score(self.metric).by_item is None else found
 
     def _sweep(self, settings: Iterable[Config], size: int | None, folder: Path) -> Sweep:
         """Return a checked sweep of the settings on `size` units of the search half, or on all of it for None."""

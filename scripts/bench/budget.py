@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,13 +11,13 @@ from PIL import Image
 
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.datasets.base import IdMap
-from noiseknob.stats.bootstrap import Interval, metric_difference
+from noiseknob.stats.bootstrap import Interval, simultaneous_differences
 from noiseknob.stats.metrics import Floats
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 from noiseknob.tasks.segmentation.merge import merge as merge_segments
 from noiseknob.tasks.segmentation.panoptic import METRICS
-from noiseknob.tune.race import race, round_sizes
+from noiseknob.tune.race import doubtful_lead, race, round_sizes
 from scripts.bench.fixtures import COLS, ROWS
 from scripts.bench.timing import Bench, median_ms
 
@@ -86,20 +87,26 @@ def _passes_needed(items: Mapping[Setting, int]) -> int:
 
 
 def _replay_tuner(terms: Mapping[Setting, Floats], order: Any) -> tuple[Setting | None, int]:
-    """Replay the tuner's two races on stored scores, with the items in this order. Return the winner and the passes."""
+    """Replay the tuner's choice on stored scores, with the items in this order. Return the winner and the passes."""
     reached = dict.fromkeys(terms, 0)
 
     def scores(settings: Sequence[Setting], size: int) -> dict[Setting, float]:
         reached.update({setting: max(reached[setting], size) for setting in settings})
         return {setting: float(PQ.ratio(terms[setting][order[:size]].sum(0))) for setting in settings}
 
-    def difference(one: Setting, other: Setting, size: int) -> Interval:
-        return metric_difference(PQ, terms[one][order[:size]], terms[other][order[:size]], np.arange(size))
+    def difference(one: Setting, other: Setting, size: int, comparisons: int = 1) -> Interval:
+        scores([one, other], size)
+        pair = terms[one][order[:size]], terms[other][order[:size]]
+        return simultaneous_differences(PQ, [pair], np.arange(size), comparisons)[0]
 
     sizes = round_sizes(len(order))
     winner = race(list(terms), sizes, scores, difference, True).winner
     if winner and winner.lam != 1:
-        race([setting for setting in terms if setting.lam == 1], sizes, scores, difference, True)
+        without_lam = race([setting for setting in terms if setting.lam == 1], sizes, scores, difference, True).winner
+        assert without_lam
+        start, other_lams = min(reached[winner], reached[without_lam]), {setting.lam for setting in terms} - {1}
+        if doubtful_lead(partial(difference, winner, without_lam), sizes, start, len(other_lams), 1):
+            winner = without_lam
     return winner, _passes_needed(reached)
 
 

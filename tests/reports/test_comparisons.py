@@ -21,17 +21,20 @@ from noiseknob.stats.metrics import Metric
 
 class Model:
     takes, gives, is_pipeline = None, "number", True
-    def __init__(self, level: float): self.level = level
+    def __init__(self, level: float = 0.0): self.level = level
     def load(self, device, dtype): return self
     def generate(self, inputs, generators, schedule, sampler):
         error = self.level + abs(schedule.lam - 1.3) + 1 / sampler.steps
         return [np.random.default_rng(g.initial_seed()).normal(error, 0.1, 1) for g in generators]
 
+class OtherTask(Model):
+    gives = "amount"
+
 class LinearMini(Mini):
     schedule = "linear"
 
 class Error:
-    takes, needs, metrics = "number", set(), [Metric("error", False)]
+    takes, needs, metrics = None, set(), [Metric("error", False)]
     def __init__(self, scale: float = 1.0): self.scale = scale
     def score(self, case): return {"error": self.scale * case.output[0]}
 """
@@ -43,6 +46,8 @@ def sweep(run):
         "levels.py": LEVELS,
         "model/first.yaml": "_target_: levels.Model\nlevel: 1",
         "model/second.yaml": "_target_: levels.Model\nlevel: 3",
+        "model/bare.yaml": "_target_: levels.Model",
+        "model/other_task.yaml": "_target_: levels.OtherTask",
         "model/linear_mini.yaml": "_target_: levels.LinearMini",
         "evaluator/error.yaml": "_target_: levels.Error",
     }
@@ -58,6 +63,8 @@ def sweep(run):
     [
         ("model.level=2,1,4", [0, -1, 2]),
         ("model=second,first", [0, -2]),
+        ("model=first,bare", [0, -1]),
+        ("model=first,other_task", [None, None]),
         ("sampler.steps=2,1", [0, 0.5]),
         ("sampler.steps=2,1 schedule.lam=1.3", [0, 0.5]),
         ("sampler.steps=2,1 model.level=2,1", [0, -1, 0.5, -0.5]),

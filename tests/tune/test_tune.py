@@ -11,9 +11,9 @@ from conftest import PLUGINS
 from samples import write_folder
 
 from noiseknob.datasets.selection import Dataset, Items, Selection
-from noiseknob.stats.bootstrap import metric_difference
+from noiseknob.stats.bootstrap import metric_difference, simultaneous_differences
 from noiseknob.stats.metrics import Metric
-from noiseknob.tune.race import race, round_sizes
+from noiseknob.tune.race import doubtful_lead, race, round_sizes
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -191,7 +191,7 @@ def test_settings_that_fail_are_left_out_by_name(tune, toy):
         assert f"lam={lam} model.label=a failed" in result.err
 
 
-@pytest.mark.parametrize("metric", ["error", "mean", "median"])
+@pytest.mark.parametrize("metric", ["error", *(pytest.param(m, marks=pytest.mark.slow) for m in ("mean", "median"))])
 @pytest.mark.parametrize(
     ("label", "wins"),
     [("noisy_and_skips_hard", False), ("skips_its_failures", False), ("better_but_skips_a_few", True)],
@@ -299,6 +299,19 @@ def test_a_race_finds_the_best_at_a_fraction_of_the_cost(higher_is_better):
         regrets.append(merits.mean(1).max() - merits[winner].mean())
     assert np.mean(costs) < 0.3
     assert np.mean(regrets) < 0.02
+
+
+def test_chance_seldom_moves_lam_from_1():
+    metric, rng, sizes, moved = Metric("x"), np.random.default_rng(0), round_sizes(100), []
+    for _ in range(150):
+        terms = metric.terms({"x": rng.normal(size=(9, 100))})  # The first has lam 1, and none is better.
+        leader = 1 + terms[1:, :, 0].mean(1).argmax()
+
+        def lead(size, comparisons, pair=terms[[leader, 0]]):
+            return simultaneous_differences(metric, [tuple(pair[:, :size])], np.arange(size), comparisons)[0]
+
+        moved.append(doubtful_lead(lead, sizes, sizes[0], 8, 1) is None)
+    assert np.mean(moved) <= 0.05
 
 
 @pytest.mark.parametrize("units", [1, 47, 48, 512, 2500, 500_000])
