@@ -129,7 +129,7 @@ def test_experiments_run_on_mini_without_published_figures(run, name, points):
         ("table1", "pq", [49.3, 51.1, 51.9, 52.4, 52.6, 52.7, 52.5, 52.5], ["for 5,000 items"]),
         ("table3 schedule.lam=1.1", "pq", [52.4, 51.4, 48.5, 42.0], []),
         ("table5", "precision", [76.1, 16.2, 75.5, 78.9], []),
-        ("table6", "pq", [38.24, 38.61], ["which ADE20K release", "2021 release"]),
+        pytest.param("table6", "pq", [38.24, 38.61], ["which ADE20K release", "2021 release"], marks=pytest.mark.slow),
         ("table7", "pooled_iou", [0.926, 0.948], ["which overlap"]),
         (
             "verify",

@@ -149,7 +149,8 @@ def test_borders_follow_the_edges_of_the_image(embedded):
     rows, cols = np.mgrid[:480, :640]
     disc = np.hypot(rows - 230, cols - 300) < 117
     image = np.where(disc[..., None], [200, 60, 40], [70, 120, 190]).astype(np.uint8)
-    cells = F.adaptive_avg_pool2d(torch.tensor(disc)[None].float(), GRID)[0].round().long()
+    displaced = np.roll(disc, 10, 1)  # By half a cell, as a sample's border may be.
+    cells = F.adaptive_avg_pool2d(torch.tensor(displaced)[None].float(), GRID)[0].round().long()
 
     def wrong_pixels(guide):
         weights = embedded.upsampler(square_pixels(guide, GUIDE_SIZE, CPU))[0]

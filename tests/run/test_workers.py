@@ -46,6 +46,7 @@ def test_a_dead_worker_or_a_bug_fails_its_point_alone(tmp_path):
     assert "troubled.py" in (result.point(1) / "error.txt").read_text()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_workers_without_a_traceback(tmp_path):
     settings = [
         *TROUBLED,
@@ -65,6 +66,7 @@ def test_ctrl_c_ends_the_workers_without_a_traceback(tmp_path):
             os.kill(int(pid), 0)
 
 
+@pytest.mark.slow
 def test_two_sweeps_share_a_store_at_once(run, tmp_path):
     settings = ["-m", "schedule.lam=1,1.2", "dataset.limit=12"]
     processes = [start(*settings, f"paths.out={size}", f"runtime.batch_size={size}") for size in (2, 3)]
@@ -75,6 +77,7 @@ def test_two_sweeps_share_a_store_at_once(run, tmp_path):
     assert results[0].counts == results[1].counts == run(*settings, "paths.cache=own").counts
 
 
+@pytest.mark.slow
 def test_submitit_local_gives_the_local_counts_and_redoes_only_failures(run):
     settings = [*TROUBLED, "model.fault=none,raise"]
     first = run(*settings, "hydra/launcher=submitit_local", ok=False)

@@ -44,6 +44,7 @@ def test_scores_are_read_or_missing(reply, score):
     assert parse_score(reply, 1, 5) == score
 
 
+@pytest.mark.slow
 def test_a_flaky_judge_is_retried_and_nothing_is_asked_twice(run, sd, prompts, judge):
     judge.script += [
         lambda handler: respond(handler, b"{}", 429, {"Retry-After": 1}),

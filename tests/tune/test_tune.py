@@ -175,6 +175,7 @@ def test_lam_alone_is_refined_and_every_value_keeps_a_score(tune, toy):
     assert {entry["items"] for entry in record["tried"]} == {26, 103}
 
 
+@pytest.mark.slow
 def test_a_set_metric_waits_for_enough_items(tune, toy):
     result = tune(*toy, "--metric", "median", "schedule.lam=1.3,1.6", "model.label='a b',c", "+model.extra=1,2")
     assert result.record["lam"] == 1.3
@@ -182,6 +183,7 @@ def test_a_set_metric_waits_for_enough_items(tune, toy):
     assert reused(result) == ["schedule.lam=1.3", "model.label='a b'", "+model.extra=1"]
 
 
+@pytest.mark.slow
 def test_settings_that_fail_are_left_out_by_name(tune, toy):
     result = tune(*toy, "schedule.lam=1.31,1.5,3", "model.label=a,b", ok=False)
     assert result.status == 1
