@@ -38,7 +38,9 @@ def user_location(error: BaseException) -> str | None:
     own, installed = [], []
     for frame, line in traceback.walk_tb(error.__traceback__):
         file, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "").partition(".")[0]
-        if package != "noiseknob" and not file.startswith((*LIBRARY_FOLDERS, "<frozen", "<string")):
+        module_file = frame.f_globals.get("__file__") or ""  # A Cython frame's own file name is relative.
+        is_library = module_file.startswith(LIBRARY_FOLDERS) or file.startswith(("<frozen", "<string"))
+        if package != "noiseknob" and not is_library:
             own.append(f"{file}, line {line}")
         elif package in plugin_packages:
             installed.append(f"{file}, line {line}")

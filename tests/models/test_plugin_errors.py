@@ -53,7 +53,9 @@ def plug_in(source):
     return ["-cd", "mine", "model=faulty"]
 
 
-@pytest.mark.parametrize("fault", ["{}['key']", "json.loads('')", "open('absent')", "np.zeros(2).reshape(3)"])
+@pytest.mark.parametrize(
+    "fault", ["{}['key']", "json.loads('')", "open('absent')", "np.random.default_rng().normal(0, -1)"]
+)
 @pytest.mark.parametrize("where", ["import", "__init__", "fingerprint", "decode"])
 def test_an_exception_names_its_file_and_line(run, where, fault):
     result = run(*plug_in(SOURCE.replace("WHERE", repr(where)).replace("FAULT", fault)), ok=False)
