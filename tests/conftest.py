@@ -143,7 +143,7 @@ def clone(tmp_path):
 
         def run(self, *overrides):
             out = tmp_path / f"out{time.monotonic_ns()}"
-            done = self.command("run", *QUICK, "runtime.threads=1", f"paths.out={out}", *overrides)
+            done = self.command("run", *QUICK, "model=mini", "runtime.threads=1", f"paths.out={out}", *overrides)
             assert done.returncode == 0, done.stderr
             return Run(0, done.stdout, done.stderr, out)
 

@@ -240,10 +240,10 @@ def test_any_key_swept_alone_is_on_the_axis_and_the_slider(run, browse, key):
     result = run("-m", f"{key}=9,2,5")
     page, pq = browse(result.folder), result.column("pq")
     assert page.text_content("#curve_pq .xtitle") == key
-    drawn = page.eval_on_selector("#curve_pq .chart", "(chart) => [chart.data[0].x, chart.data[0].y]")
+    drawn = page.eval_on_selector("#curve_pq .chart", "(chart) => [chart.data.at(-1).x, chart.data.at(-1).y]")
     assert drawn == [[2, 5, 9], [pq[1], pq[2], pq[0]]]
-    shown_after(page, page.get_by_role("slider", name=key).press, "End")
-    assert page.inner_text("#value") == f"{key} = 9"
+    shown_after(page, page.get_by_role("slider", name=key).press, "Home")
+    assert page.inner_text("#value") == f"{key} = 2"
 
 
 def test_errors_are_compared_within_one_level_of_haze(run, browse):

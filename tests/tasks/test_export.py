@@ -102,18 +102,18 @@ def test_no_process_outlives_the_command(run, tmp_path, command, number):
     """The processes are caught at work: a file that they read is a pipe which nobody writes to."""
     if command == "pq":
         (tmp_path / "gt").mkdir()
-        annotations = [{"image_id": n, "file_name": "0.png", "segments_info": []} for n in range(600)]
+        annotations = [{"image_id": n, "file_name": "0.png", "segments_info": []} for n in range(1000)]
         (tmp_path / "gt.json").write_text(json.dumps({"annotations": annotations}))
         arguments, pipe = ["gt.json", "gt.json"], tmp_path / "gt/0.png"
     else:
-        result = run("dataset.limit=500", "sampler.steps=1", "evaluator=none", "runtime.workers=1")
+        result = run("dataset.limit=1000", "sampler.steps=1", "evaluator=none", "runtime.workers=1")
         arguments, pipe = [result.folder], result.point() / "predictions.zip"
         pipe.unlink()
     os.mkfifo(pipe)
     with subprocess.Popen([*COMMAND, command, *arguments]) as process:
         listed = Path(f"/proc/{process.pid}/task/{process.pid}/children")
         try:
-            wait_for(lambda: len(listed.read_text().split()) >= 2)
+            wait_for(lambda: len(listed.read_text().split()) >= 3, 30)  # One is the resource tracker.
             children = listed.read_text().split()
             process.send_signal(number)
             process.wait(20)
