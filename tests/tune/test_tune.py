@@ -276,7 +276,7 @@ def test_another_tune_sets_the_first_aside_whole(tune, toy, cli):
 
 @pytest.mark.slow
 def test_it_works_through_a_launcher(tune, toy):
-    keys = ["schedule.lam=1.3,3", "sampler.steps=2,10", "dataset.limit=20"]
+    keys = ["schedule.lam=1.3,3", "sampler.steps=2,10", "dataset.limit=40"]
     launched = tune(*toy, *keys, "hydra/launcher=submitit_local", "paths.cache=another", ok=False)
     assert launched.record == tune(*toy, *keys, ok=False).record
     assert launched.record["lam"] == 1.3
