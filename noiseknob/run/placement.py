@@ -55,9 +55,8 @@ def _gpu_count() -> int:
 def _default_threads(workers: int) -> int:
     """Return each worker's share of the cores, but no more than `OMP_NUM_THREADS`."""
     share = max(1, cores() // workers)
-    requested = re.match(
-        r"\s*[1-9]\d*", os.environ.get("OMP_NUM_THREADS", "")
-    )  # A list has one for each nesting level.
+    # The variable may be a list, with a number for each nesting level.
+    requested = re.match(r"\s*[1-9]\d*", os.environ.get("OMP_NUM_THREADS", ""))
     return min(share, int(requested[0])) if requested else share
 
 

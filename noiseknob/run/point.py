@@ -138,14 +138,14 @@ class Components:
 def _class_config(group: str, spec: Spec, other_keys: Any = ()) -> dict[str, Any]:
     """Return a class's checked arguments as plain data. Its secrets are moved into the environment."""
 
-    def as_text(value: Any) -> str:
+    def to_string(value: Any) -> str:
         return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
 
     def annotations(node: Spec) -> dict[str, Any]:
         return annotations_of(target_of(group, node)) if TARGET in node else {}
 
     values = arguments(group, target_of(group, spec), spec, also=other_keys)
-    config = hide_secrets(json.loads(json.dumps({TARGET: spec[TARGET], **values}, default=as_text)), annotations)
+    config = hide_secrets(json.loads(json.dumps({TARGET: spec[TARGET], **values}, default=to_string)), annotations)
     export_secrets(config)
     return config
 
