@@ -7,10 +7,22 @@ from typing import TYPE_CHECKING, Any
 from noiseknob.errors import PointError, UserError
 
 if TYPE_CHECKING:
-    from noiseknob.api import SweepError, load, predict, sweep, unload
+    from noiseknob.api import SweepError, load, load_items, load_predictions, predict, report, sweep, unload
     from noiseknob.schedules.rescale import rescale
 
-__all__ = ["PointError", "SweepError", "UserError", "load", "predict", "rescale", "sweep", "unload"]
+__all__ = [
+    "PointError",
+    "SweepError",
+    "UserError",
+    "load",
+    "load_items",
+    "load_predictions",
+    "predict",
+    "report",
+    "rescale",
+    "sweep",
+    "unload",
+]
 IMPORTED_AT = time.time()  # A source file that is newer than this may not be the code that is running.
 
 

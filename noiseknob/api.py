@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 from PIL import Image
 
+from noiseknob.analysis.comparison import Comparison, baseline_settings
 from noiseknob.analysis.series import check_plot
 from noiseknob.config.compose import compose
 from noiseknob.config.settings import Settings, to_overrides, with_main_targets_renamed
 from noiseknob.errors import PointError, UserError
+from noiseknob.files import read_text
 from noiseknob.plugins.imports import held_names, import_paths
-from noiseknob.reports.gather import ReportOutcome, report_sweeps, results_frame, write_partial_results
+from noiseknob.reports.frames import Predictions, items_frame, parse_results, results_frame
+from noiseknob.reports.gather import ReportOutcome, report_folder, report_sweeps, write_partial_results
 from noiseknob.run import session
 from noiseknob.run.planning import SweepConfig, check_sweep
 from noiseknob.run.prediction import PREDICT_CHOICES, PREDICT_OVERRIDES, predictions, save_image
@@ -41,7 +44,13 @@ class SweepError(PointError):
     table: "DataFrame"
 
 
-def sweep(settings: Settings = (), *, config_dir: Folder | None = None, report: bool = True) -> "DataFrame":
+def sweep(
+    settings: Settings = (),
+    *,
+    config_dir: Folder | None = None,
+    report: bool = True,
+    baseline: Mapping[str, Any] | None = None,
+) -> "DataFrame":
     """Sample and score every combination of the settings, as `noiseknob run -m` does, and return the results.
 
     Results that are already in the store are reused. The network stays loaded for the next call; see `unload`.
@@ -52,6 +61,7 @@ def sweep(settings: Settings = (), *, config_dir: Folder | None = None, report: 
             keys.
         config_dir: A folder with your own YAML and Python files.
         report: Whether to write report.html.
+        baseline: The settings of the points to compare the others with, such as `{"model": "saved"}`.
 
     Returns:
         The sweep's results.csv as a pandas DataFrame. `attrs["folder"]` is the sweep's folder, and `attrs["findings"]`
@@ -67,7 +77,7 @@ def sweep(settings: Settings = (), *, config_dir: Folder | None = None, report: 
     """
     folder = _optional_path(config_dir)
     with session.call(import_paths(folder)) as runner:
-        request = _compose_request(settings, folder)
+        request = replace(_compose_request(settings, folder), baseline=baseline or {})
         if request.launcher and held_names():
             raise UserError(f"hydra/launcher's jobs cannot import {held_names()[0]}; put it in a module of its own")
         finished, gathered = run_sweep(request, runner, lambda text: None, report)
@@ -96,6 +106,86 @@ def load(folder: Folder) -> "DataFrame":
     return results_frame(Path(folder).expanduser().absolute())
 
 
+def load_items(folder: Folder | Sequence[Folder]) -> "DataFrame":
+    """Return the scores of single items. Nothing is written.
+
+    Args:
+        folder: A sweep's folder, or several.
+
+    Returns:
+        A pandas DataFrame with a row for each item of each finished point. Its columns are the swept keys, `id`, each
+        metric on that item alone, the evaluator's other numbers, and `point`. Pooled metrics, such as PQ and mIoU, are
+        not the mean of their column.
+
+    Raises:
+        UserError: If a folder does not hold a sweep.
+
+    Examples:
+        >>> items = noiseknob.load_items(table.attrs["folder"])
+        >>> items.pivot(index="id", columns="schedule.lam", values="pq")
+    """
+    return items_frame(_open_sweeps(folder))
+
+
+def load_predictions(folder: Folder, point: str) -> Mapping[str, NDArray[Any] | None]:
+    """Return one point's predictions. Each is read when it is asked for.
+
+    Args:
+        folder: The sweep's folder.
+        point: A value from the column `point` of its table.
+
+    Returns:
+        A mapping from item id to an array, such as an id map of the shape (rows, cols). A blanked image gives None.
+
+    Raises:
+        UserError: If the folder holds no such point, or the point is not finished.
+
+    Examples:
+        >>> masks = noiseknob.load_predictions(table.attrs["folder"], table["point"][0])
+        >>> masks["street.jpg"].shape
+    """
+    return Predictions(Sweep.open(Path(folder).expanduser()), point)
+
+
+def report(
+    folders: Folder | Sequence[Folder],
+    *,
+    baseline: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    columns: Sequence[str] | None = None,
+) -> "DataFrame":
+    """Compare the points of one or more sweeps, and write their tables, figures and page, as `noiseknob report` does.
+
+    Args:
+        folders: A sweep's folder, or several.
+        baseline: The settings of the points to compare the others with, such as `{"model": "saved"}`.
+        out: Where to write. The default is the sweep's folder, or for several sweeps `merged` in the first one's.
+        columns: The columns of table.tex and table.md, by their names in results.csv.
+
+    Returns:
+        The table, as `sweep` returns it. A point that failed or is missing has empty cells, and is named in
+        `attrs["findings"]`.
+
+    Raises:
+        UserError: If a folder does not hold a sweep, or if the points cannot be compared.
+    """
+    sweeps = _open_sweeps(folders)
+    folder = report_folder(sweeps, _optional_path(out))
+    settings = baseline_settings(baseline or {}, [point for sweep in sweeps for point in sweep.points])
+    with session.process_restored():
+        gathered = report_sweeps(sweeps, folder, {"mode": "disabled"}, lambda text: None, settings, True, True, columns)
+    table = parse_results(read_text(folder / "results.csv"), folder, sweeps)
+    table.attrs["findings"] = [*gathered.findings, *gathered.failures]
+    return table
+
+
+def _open_sweeps(folders: Folder | Sequence[Folder]) -> list[Sweep]:
+    listed = [folders] if isinstance(folders, str | os.PathLike) else list(folders)
+    if not listed:
+        raise UserError("no folder was given; name at least one sweep's folder")
+    return [Sweep.open(Path(folder).expanduser()) for folder in listed]
+
+
 def predict(
     photo: Folder | Image.Image | NDArray[Any],
     settings: Settings = (),
@@ -109,7 +199,7 @@ def predict(
 
     Args:
         photo: A path, a PIL image, or a uint8 array with the shape (rows, cols, 3). An EXIF rotation is applied.
-        settings: As for `sweep`, with one value for each key. Of the `dataset` keys, only `dataset.haze` applies.
+        settings: As for `sweep`, with one value for each key. Of the `dataset` keys, only `haze` and `white` apply.
         config_dir: A folder with your own YAML and Python files.
         name: The name that seeds the image's noise. The default is its file's name, or `photo.png` if it has none.
 
@@ -151,6 +241,8 @@ def run_sweep(
     """
     checked = check_sweep(request, runner.components)
     check_plot(checked)
+    if checked.baseline:  # Comparing the points without their results shows whether the baseline fits them.
+        Comparison([replace(checked, folder=Path(os.devnull))], checked.baseline)
     with lock_folder(checked):
         try:
             runner.execute(checked, request.launcher)

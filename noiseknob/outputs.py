@@ -10,7 +10,16 @@ from noiseknob.files import read_json, write_json
 
 MARKER = ".noiseknob"  # It marks a store, a sweep or a report, and lists the report's files under "views".
 _PREDICTION_LIST = ".noiseknob.predictions"  # The names of the files that `predict` wrote, one on each line.
-REPORT_NAMES = ("results.csv", "categories.csv", "report.html", "grid.png", "table.md", "table.tex", "figures")
+REPORT_NAMES = (
+    "results.csv",
+    "categories.csv",
+    "classes.csv",
+    "report.html",
+    "grid.png",
+    "table.md",
+    "table.tex",
+    "figures",
+)
 _FOLDERS_OF_REPORT = frozenset({"replaced", "wandb"})
 _ENTRIES_OF_SWEEP = _FOLDERS_OF_REPORT | {"points", "search", "export", "merged", "grid.png"}
 

@@ -1,7 +1,12 @@
 _target_: noiseknob.datasets.depth.depth_folder
 root: ???
+images: null
 labels: null
+masks: null
 scale: null
+max_depth: null
+disparity: false
+white: null
 exif: auto
 limit: null
 haze: 0.0

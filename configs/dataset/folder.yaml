@@ -1,6 +1,8 @@
 _target_: noiseknob.datasets.folder.folder
 root: ???
+images: null
 labels: null
+white: null
 ignore: auto
 exif: auto
 crowds: auto

@@ -1,1 +1,2 @@
 _target_: noiseknob.tasks.depth.accuracy.DepthAccuracy
+# evaluator.disparity=true says that the model gives inverse depth.

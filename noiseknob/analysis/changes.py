@@ -9,7 +9,7 @@ import numpy as np
 from noiseknob.analysis.rows import Row
 from noiseknob.analysis.series import Series
 from noiseknob.analysis.verdicts import sign_of
-from noiseknob.datasets.selection import SELECTION_KEYS
+from noiseknob.datasets.selection import SAME_DATA_KEYS
 from noiseknob.stats.metrics import Floats, Metric
 
 _FEATURED_WEIGHT = 3  # The featured row contributes this many items for each one that another row does.
@@ -25,7 +25,8 @@ class ItemKey(NamedTuple):
 def items_of(row: Row) -> list[ItemKey]:
     """Return the keys of the row's items, in the order of its scores."""
     keys = [key for key in row.labels if key.partition(".")[0] == "dataset"]
-    data = repr([row.labels[key] for key in keys if key.partition(".")[2] not in SELECTION_KEYS])
+    data = repr([row.labels[key] for key in keys if key.partition(".")[2] not in SAME_DATA_KEYS])
+    data += row.point.other_truth_kind or ""
     return [ItemKey(data, id_) for id_ in row.results[0].scores.ids]
 
 

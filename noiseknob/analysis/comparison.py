@@ -1,11 +1,17 @@
 """Compares the points of one or more sweeps: their metrics, their paired differences, and which one wins."""
 
+import contextlib
+import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from noiseknob.analysis.rows import Row, can_be_checked, check_comparable, describe, grouped
 from noiseknob.analysis.verdicts import mark_choice, mark_winners
 from noiseknob.errors import UserError
+from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.results import results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 
@@ -31,7 +37,7 @@ def _varies(key: str, points: Sequence[PointSpec]) -> bool:
     return any(len({repr(point.setting(key)) for point in same_choice}) > 1 for same_choice in by_choice)
 
 
-def _label_keys(sweeps: Sequence[Sweep]) -> list[str]:
+def label_keys(sweeps: Sequence[Sweep]) -> list[str]:
     """Return the keys that label the rows: the swept keys, and any others that differ between merged sweeps."""
     points = [point for sweep in sweeps for point in sweep.points]
     all_keys = dict.fromkeys(key for point in points for key in [*point.choices, *_config_keys(point)])
@@ -70,6 +76,36 @@ def _changes_measurement(key: str, points: Sequence[PointSpec]) -> bool:
     return group == "dataset" or key == SEED
 
 
+def _baseline_value(value: Any, settings: Sequence[Any]) -> Any:
+    """Return the setting that a baseline's value means, given the `settings` that the points have for its key.
+
+    Text that matches one of their names or paths gives that string. The points hold paths as absolute ones. Any other
+    text is parsed as a number, boolean or null if it can be.
+    """
+    if not isinstance(value, str | os.PathLike):
+        return value.item() if hasattr(value, "item") else getattr(value, "__name__", value)  # A class names a choice.
+    text, names = os.fspath(value), list(dict.fromkeys(setting for setting in settings if isinstance(setting, str)))
+    typed = Path(os.path.expanduser(text))  # noqa: PTH111 (Path raises on an unknown user)
+    for name in (text, str(typed.absolute())):
+        if name in names:
+            return name
+    # The sweep may have run from a different working directory, so compare the ends of the paths.
+    matches = [name for name in names if Path(name).parts[-len(typed.parts) :] == typed.parts]
+    if len(matches) == 1:
+        return matches[0]
+    if any(isinstance(setting, int | float) for setting in settings):
+        with contextlib.suppress(ValueError):
+            return float(text)
+    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
+
+
+def baseline_settings(typed: Mapping[str, Any], points: Sequence[PointSpec]) -> dict[str, Any]:
+    """Return a baseline's settings as the points hold them, given them as a user types them."""
+    if not isinstance(typed, Mapping):
+        raise UserError('baseline must be a dict of settings, such as {"model": "saved"}')
+    return {key: _baseline_value(value, [point.setting(key) for point in points]) for key, value in typed.items()}
+
+
 class Comparison:
     """The rows of one or more sweeps, each with its difference from its baseline, and the winners marked.
 
@@ -92,7 +128,7 @@ class Comparison:
     """
 
     def __init__(self, sweeps: Sequence[Sweep], baseline: Mapping[str, Any] | None = None) -> None:
-        self.sweeps, self.keys, self.chosen_baseline = sweeps, _label_keys(sweeps), dict(baseline or sweeps[0].baseline)
+        self.sweeps, self.keys, self.chosen_baseline = sweeps, label_keys(sweeps), dict(baseline or sweeps[0].baseline)
         results = [result for sweep in sweeps for result in results_of(sweep)]
         rows = [Row([result], {key: result.point.setting(key) for key in self.keys}) for result in results]
         self.rows = [row for same in grouped(rows, lambda row: row.labels) for row in _without_duplicates(same)]
@@ -109,7 +145,10 @@ class Comparison:
         points = [row.point for row in self.rows]
         self._own_schedules_differ = _models_differ_in_schedules(points)
         self.sweeps_knob = len(grouped(self.rows, self._schedule_labels)) > 1
-        if self.chosen_baseline or self.sweeps_knob:
+        if self.chosen_baseline and all(row.point.is_saved for row in self._possible_baselines()):
+            # Saved predictions are the same under every schedule and sampler, so they serve for all of those.
+            self._compared_keys = [*self.chosen_baseline, "model", "schedule", "sampler"]
+        elif self.chosen_baseline or self.sweeps_knob:
             self._compared_keys = list(self.chosen_baseline or ["schedule"])
         else:
             self._compared_keys = [key for key in self.keys if not _changes_measurement(key, points)]
@@ -132,6 +171,12 @@ class Comparison:
     @property
     def unfinished(self) -> list[Row]:
         return [row for row in self.rows if not row.finished]
+
+    @cached_property
+    def shown_metrics(self) -> list[Metric]:
+        """The metrics for tables that people read: the first, and each other one that has a value or a reason."""
+        first, others = self.metrics[:1], self.metrics[1:]
+        return first + [m for m in others if m.over_set or any(not math.isnan(row.value(m)) for row in self.rows)]
 
     @property
     def passes_vary(self) -> bool:

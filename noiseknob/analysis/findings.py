@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.analysis.rows import Row, can_be_checked, describe, has_exact_record
+from noiseknob.analysis.rows import Row, can_be_checked, describe, grouped, has_exact_record
 from noiseknob.analysis.series import PASSES, requested_plot
 from noiseknob.analysis.verdicts import best_thresholds, lam_verdict, rank_knobs, sign_of
 from noiseknob.stats.bootstrap import detectable_gain, units_needed
@@ -53,7 +54,24 @@ def _winner_lines(comparison: Comparison) -> list[str]:
         lines.append(
             "The best point was picked on the items that it is scored on; the tune command keeps the two apart."
         )
-    return [*lines, *_threshold_lines(comparison)]
+    return [*lines, *_threshold_lines(comparison), *_saved_lines(comparison)]
+
+
+def _saved_lines(comparison: Comparison) -> Iterator[str]:
+    """Yield how each model's best point differs from saved predictions, where the tables do not compare them."""
+    rows = [row for row in comparison.pooled if row.finished and row.point.metrics]
+    for alike in grouped(rows, lambda row: row.labels_without("model", "schedule", "sampler", "evaluator", "seeds")):
+        by_model = grouped(alike, lambda row: row.point.config["model"])
+        for saved, own in product(by_model, by_model):
+            if not saved[0].point.is_saved or own[0].point.is_saved or comparison.chosen_baseline:
+                continue
+            row, metric = next((row for row in own if row.best), own[0].baseline or own[0]), own[0].point.metrics[0]
+            other = Row(saved[0].results[:1] * len(row.results), saved[0].labels)
+            if not any(same.baseline in own or row.baseline is same for same in saved) and (
+                gain := row.differences(other, [metric]).get(metric.name)
+            ):
+                name = other.name("schedule", "sampler")
+                yield f"Against {name}, {row.name()} changes {metric.name} by {gain.text(metric.digits)}."
 
 
 def _with_family_name(comparison: Comparison, family: list[Row], text: str) -> str:

@@ -37,6 +37,7 @@ _CAUSES = {
     "labels": ("were scored against ground truth that different code read", "dataset"),
     "reference": ("were scored against different reference images", None),
     "levels": ("were sampled under different noise levels, since the schedule's function changed", "schedule.name"),
+    "saved": ("were read from different saved predictions", "model"),
     "task": ("were merged or scored by different code of their task", None),
     **dict.fromkeys(("encoder", "denoiser", "decoder", "pipeline", "model", "weights"), _WEIGHTS_DIFFER),
     **dict.fromkeys(("evaluator", "scorer"), _SCORER_DIFFERS),
@@ -126,8 +127,9 @@ class Row:
         return slice(None) if self.category is None else np.array(result.scores.described["category"]) == self.category
 
     def terms(self, metric: Metric) -> Floats:
-        """Return each item's numerator and denominator of the metric, as (seeds * items, 2)."""
-        return np.concatenate([metric.terms(r.scores.columns)[self._item_selector(r)] for r in self.results])
+        """Return the `Metric.terms` of each seed's items, one seed after another."""
+        by_seed = [metric.terms(result.scores.columns)[self._item_selector(result)] for result in self.results]
+        return by_seed[0] if len(by_seed) == 1 else np.concatenate(by_seed)
 
     @cached_property
     def groups(self) -> NDArray[np.intp]:
@@ -187,11 +189,13 @@ class Row:
             by_seed.append(scored[self._item_selector(result)])
         return np.concatenate(by_seed).astype(np.float64)
 
+    def has_columns(self, metric: Metric) -> bool:
+        """Return whether the evaluator gave every column that the metric reads."""
+        return all(column in result.scores.columns for result in self.results for column in metric.columns())
+
     def sums(self, metric: Metric) -> Floats:
         """Return a metric's numerator and denominator, summed over the items. Both are 0 if a column is absent."""
-        if all(column in result.scores.columns for result in self.results for column in metric.columns()):
-            return np.nansum(self.terms(metric), 0)
-        return np.zeros(2)
+        return np.nansum(self.terms(metric), 0) if self.has_columns(metric) else np.zeros(2)
 
     def items(self) -> int:
         """Return the number of items of one seed."""
@@ -239,6 +243,10 @@ class Row:
 
         For a metric over sets, the interval is widened to hold for this many `comparisons` at once.
         """
+        if other is self and not metric.over_set:
+            own = self.intervals[metric.name]
+            value, low, high = (number if math.isnan(number) else 0.0 for number in (own.value, own.low, own.high))
+            return Interval(value, low, high, own.units)
         if not metric.over_set:
             return metric_difference(metric, self.terms(metric), other.terms(metric), self.groups)
         groups = self.groups[: self.items()]
@@ -251,6 +259,8 @@ class Row:
     def differences(self, other: "Row", metrics: Iterable[Metric]) -> dict[str, Interval]:
         """Return the `difference` in each metric that both rows have. It is empty unless `pairs_with` is true."""
         shared = [metric for metric in metrics if metric in self.point.metrics and metric in other.point.metrics]
+        if len(self.point.classes) != len(other.point.classes):
+            return {}
         return {m.name: self.difference(other, m) for m in shared} if shared and self.pairs_with(other) else {}
 
 

@@ -51,10 +51,12 @@ def _is_contest(rows: Sequence[Row]) -> bool:
 def _entrants(rows: Sequence[Row]) -> list[Row]:
     """Return the rows that compete, with only the first of the baselines that have every knob at its default.
 
-    Those baselines are the same samples, whatever their other schedule keys.
+    Those baselines are the same samples, whatever their other schedule keys. Saved predictions likewise enter once.
     """
     at_default = [row for row in rows if row.baseline is row and row.point.is_baseline]
-    return [row for row in rows if row not in at_default[1:]]
+    saved = grouped((row for row in rows if row.point.is_saved), lambda row: row.point.config["model"])
+    repeats = [row for same in saved for row in sorted(same, key=lambda row: row.baseline is not row)[1:]]
+    return [row for row in rows if row not in repeats and (row.point.is_saved or row not in at_default[1:])]
 
 
 def short_name(row: Row, among: Sequence[Row]) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,14 @@ from noiseknob.run.point import Components, split_keys
 from noiseknob.sweeps.results import Result, results_of
 from noiseknob.sweeps.sweep import PointSpec, Sweep
 from noiseknob.tasks.base import ExportedItems, Task
+from noiseknob.tasks.prediction import Confidence
 from noiseknob.tasks.registry import task_of
 
 # A folder may come from anyone, so no code that it names is run unless the user asks. These data sets are safe.
 _SAFE_DATASETS = [
     f"noiseknob.datasets.{name}" for name in ("scenes.Scenes", "coco.coco", "ade20k.ade20k", "folder.folder")
 ]
-_Row = tuple[Any, Mapping[int, float]]  # An item's value, and the confidence of each of its labels.
+_Row = tuple[Any, Confidence]  # An item's value, and the confidence in it.
 
 
 class ChangedTruth(Exception):
@@ -45,8 +46,7 @@ def exporting_task(point: PointSpec, config_dir: Path | None) -> Task:
 def export_predictions(task: Task, result: Result, folder: Path) -> Path:
     """Export a point's predictions into a folder, and return the path to show."""
     folder.mkdir(parents=True, exist_ok=True)
-    read = partial(_read_predictions, result, result.confidences(range(result.point.items)))
-    return task.export(folder, _exported_items(result, read)) or folder
+    return task.export(folder, _exported_items(result, partial(_read_predictions, result))) or folder
 
 
 def scored_truth_hash(result: Result) -> str | None:
@@ -95,8 +95,8 @@ def _exported_items(result: Result, read: Callable[[range], Iterator[_Row]]) -> 
     return ExportedItems(result.scores.ids, result.scores.described["image_id"], read)
 
 
-def _read_predictions(result: Result, confidences: Mapping[int, Mapping[int, float]], rows: range) -> Iterator[_Row]:
-    return zip(result.predictions(rows), (confidences.get(row, {}) for row in rows), strict=True)
+def _read_predictions(result: Result, rows: range) -> Iterator[_Row]:
+    return zip(result.predictions(rows), result.confidences(rows), strict=True)
 
 
 def _read_truths(truth: Callable[[str], Any], ids: Sequence[str], rows: range) -> Iterator[_Row]:

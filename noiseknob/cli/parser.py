@@ -120,7 +120,7 @@ def parsers(config_dir: Path | None) -> tuple[argparse.ArgumentParser, dict[str,
     pq.add_argument("--class-agnostic", action="store_true", help="treat all categories as one")
     pq.add_argument("--json", action="store_true", help="print one JSON object")
 
-    export = add_command("export", "write a sweep's predictions in COCO's formats", "outputs/my-sweep")
+    export = add_command("export", "write a sweep's predictions for other tools", "outputs/my-sweep")
     export.add_argument("folder", type=Path, metavar="DIR")
     export.add_argument(
         "-cd", "--config-dir", type=Path, help="the folder of your own task, whose export() is then run"
@@ -128,9 +128,10 @@ def parsers(config_dir: Path | None) -> tuple[argparse.ArgumentParser, dict[str,
 
     report = add_command("report", "make tables, plots and report.html from sweep folders", "outputs/a outputs/b")
     report.add_argument("folders", type=Path, nargs="+", metavar="DIR")
-    report.add_argument(
-        "--baseline", action="append", default=[], metavar="KEY=VALUE", help="compare with these points"
-    )
+    for comparing in (run, report):
+        comparing.add_argument(
+            "--baseline", action="append", default=[], metavar="KEY=VALUE", help="compare with these points"
+        )
     report.add_argument("--out", type=Path, help="where to write (default: DIR, or for several the first DIR/merged)")
     report.add_argument(
         "--columns", type=_comma_separated, metavar="A,B,C", help="the columns of table.tex and table.md"

@@ -84,7 +84,7 @@ def _encode_files(prediction: ImagePrediction) -> Iterator[tuple[str, bytes]]:
     image = np.asarray(point.dataset.input(prediction.name, point.selection.haze))
     if (overlay := point.task.overlay(image, output)) is not None:
         yield ".overlay.png", pack(overlay)
-    content, kind = pack(output), _safe_file_name(point.task.file_label)
+    content, kind = pack(output, point.task.holds_ids), _safe_file_name(point.task.file_label)
     yield f".{kind}{suffix(content)}", content
 
 

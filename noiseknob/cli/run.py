@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from noiseknob.api import run_sweep
 from noiseknob.cli.parser import INFO_TOPICS
-from noiseknob.cli.report import report_failures, say
+from noiseknob.cli.report import parse_baseline, report_failures, say
 from noiseknob.config.compose import compose, first_config, print_info
 from noiseknob.errors import UserError
 from noiseknob.plugins.imports import import_paths
@@ -67,7 +67,7 @@ def main(arguments: Namespace) -> int:
             config = first_config(overrides, arguments.multirun, arguments.config_dir, part, arguments.resolve)
             print(OmegaConf.to_yaml(config), end="")
             return 0
-        request = compose_request(arguments, arguments.multirun)
+        request = replace(compose_request(arguments, arguments.multirun), baseline=parse_baseline(arguments.baseline))
         try:
             sweep, gathered = run_sweep(request, runner, say)
         except KeyboardInterrupt:

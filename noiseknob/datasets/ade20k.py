@@ -6,17 +6,45 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from noiseknob.datasets.base import Panoptic, Segment, present, unlabelled
+from noiseknob.datasets.base import Labels, Panoptic, Segment, present, unlabelled
+from noiseknob.datasets.classes import TruthKind
 from noiseknob.datasets.coco import dataset_from_json
-from noiseknob.datasets.images import open_image, read_image
+from noiseknob.datasets.images import open_image
+from noiseknob.datasets.label_files import read_class_map
 from noiseknob.datasets.listing import Listing, first_existing, stem
-from noiseknob.datasets.photos import ImageDataset, Labels
+from noiseknob.datasets.photos import ImageDataset
 from noiseknob.errors import UserError
 
 CLASSES = Path(__file__).with_name("ade20k_classes.csv")
 _HINT = "run `noiseknob download ade20k`, or set dataset.root to the folder that holds ADE20K"
 _FIRST_THING = 256  # Instances are numbered after all stuff classes.
+
+
+def _class_table() -> list[dict[str, str]]:
+    return list(csv.DictReader(line for line in CLASSES.read_text().splitlines() if not line.startswith("#")))
+
+
+def _channel(path: Path, channel: int) -> NDArray[np.uint8]:
+    with open_image(path) as image:
+        return np.asarray(image.convert("RGB").getchannel(channel))
+
+
+class ChallengeClasses:
+    """The semantic PNGs of the challenge archives. Their 0 is void, and their values 1 to 150 are classes 0 to 149."""
+
+    def __init__(self, folder: Path) -> None:
+        self.listing = Listing(folder)
+
+    def files(self, id_: str) -> list[Path]:
+        return [self.listing.find(f"{stem(id_)}.png")]
+
+    def record(self, id_: str) -> Any:
+        return None
+
+    def read(self, id_: str) -> NDArray[Any]:
+        return read_class_map(self.files(id_)[0]).astype(np.int16) - 1
 
 
 class ChallengeLabels:
@@ -28,7 +56,7 @@ class ChallengeLabels:
     def __init__(self, semantic: Path, instances: Path) -> None:
         self.folders = Listing(semantic), Listing(instances)
         self.stuff = np.zeros(256, np.uint16)
-        for row in csv.DictReader(line for line in CLASSES.read_text().splitlines() if not line.startswith("#")):
+        for row in _class_table():
             self.stuff[int(row["value"])] = 0 if row["isthing"] == "1" else int(row["value"])
 
     def files(self, id_: str) -> list[Path]:
@@ -41,7 +69,7 @@ class ChallengeLabels:
         semantic, instances = self.files(id_)
         with open_image(semantic) as image:
             ids = self.stuff.take(np.asarray(image.getchannel(0)))
-        instance = read_image(instances)[..., 1].astype(np.uint16)
+        instance = _channel(instances, 1).astype(np.uint16)
         if instance.shape != ids.shape:
             raise UserError(f"{instances} differs in size from {semantic}; {_HINT}")
         ids = np.where(instance != 0, instance + _FIRST_THING, ids)
@@ -61,7 +89,7 @@ class FullReleaseLabels:
         return None
 
     def read(self, id_: str) -> Panoptic:
-        return unlabelled(np.ascontiguousarray(read_image(self.files(id_)[0])[..., 2]))
+        return unlabelled(_channel(self.files(id_)[0], 2))
 
 
 class FirstInstances:
@@ -85,7 +113,7 @@ class FirstInstances:
         return Panoptic(truth.ids * (truth.ids <= last_id), kept)
 
 
-def ade20k(root: Path, max_instances: int = 128) -> ImageDataset:
+def ade20k(root: Path, max_instances: int = 128, truth_kind: TruthKind = "panoptic") -> ImageDataset:
     """Return ADE20K's validation split, in whichever form `root` holds.
 
     A copy of the 2021 release that has no validation split gives its training split. Each image keeps at most
@@ -96,6 +124,14 @@ def ade20k(root: Path, max_instances: int = 128) -> ImageDataset:
     root = first_existing(root, ["ADEChallengeData2016", "ADE20K_2021_17_01"]) or root
     converted = first_existing(root, ["ade20k_panoptic_val.json", "annotations/ade20k_panoptic_val.json"])
     images, instances = root / "images/validation", root / "annotations_instance/validation"
+    if truth_kind == "classes" and images.is_dir() and (root / "annotations/validation").is_dir():
+        dataset = ImageDataset(
+            Listing(images).photos(), ChallengeClasses(root / "annotations/validation"), _HINT, "ignore"
+        )
+        return dataset.with_classes([row["name"].partition(",")[0] for row in _class_table()])
+    if truth_kind == "classes" and images.is_dir() and converted:
+        pngs = first_existing(root, ["ade20k_panoptic_val"])
+        return dataset_from_json(converted, images, pngs, _HINT, "ignore", as_classes=True)
     if images.is_dir() and instances.is_dir() and (root / "annotations/validation").is_dir():
         form = "the challenge archives"
         dataset = ImageDataset(

@@ -7,25 +7,28 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
+from PIL import UnidentifiedImageError
 
-from noiseknob.datasets.base import Panoptic, Segment, present
-from noiseknob.datasets.images import MAX_PIXELS, read_ids
+from noiseknob.datasets.base import MAX_PIXELS, Panoptic, Segment, present
+from noiseknob.datasets.classes import BACKGROUND, Classes
+from noiseknob.datasets.images import read_ids
 from noiseknob.datasets.listing import Listing, evenly_spaced, normal
 from noiseknob.errors import UserError
 
 K = TypeVar("K")
 V = TypeVar("V")
+PART_OF = ("part of",)  # A key that no JSON can have.
 
 
 @contextmanager
-def coco_format_errors(path: Path) -> Iterator[None]:
+def format_errors(path: Path, form: str = "COCO's") -> Iterator[None]:
     """Convert the errors that come from an unexpected structure in the JSON file `path` into a UserError."""
     try:
         yield
     except KeyError as error:
-        raise UserError(f"{path} lacks the field {error}; export it again in COCO's format") from error
-    except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
-        raise UserError(f"{path} is not in COCO's format ({error}); export it again") from error
+        raise UserError(f"{path} lacks the field {error}; export it again in {form} format") from error
+    except (TypeError, ValueError, AttributeError, IndexError, OverflowError, UnidentifiedImageError) as error:
+        raise UserError(f"{path} is not in {form} format ({error}); export it again") from error
 
 
 def unique_dict(pairs: Iterable[tuple[K, V]], path: Path, what: str) -> dict[K, V]:
@@ -49,6 +52,21 @@ def thing_flags(document: Any) -> dict[str, bool | None]:
         normalise_id(category["id"]): bool(int(category["isthing"])) if "isthing" in category else None
         for category in document.get("categories", [])
     }
+
+
+def classes_of(document: Any, is_panoptic: bool) -> Classes:
+    """Return the classes of a COCO document: its categories, in the order of their ids.
+
+    An instance JSON has the background before them. It takes the place of a category 0 that no object has.
+    """
+    names = {normalise_id(entry["id"]): str(entry.get("name", entry["id"])) for entry in document["categories"]}
+    if not is_panoptic and all(normalise_id(entry["category_id"]) != "0" for entry in document["annotations"]):
+        names.pop("0", None)
+    categories, before = sorted(names, key=lambda id_: (len(id_), id_)), [] if is_panoptic else [BACKGROUND]
+    classes = Classes(
+        {id_: n for n, id_ in enumerate(categories, len(before))}, [*before, *map(names.__getitem__, categories)]
+    )
+    return classes if is_panoptic else classes._replace(elsewhere=0)
 
 
 def is_crowd(entry: Any) -> bool:
@@ -118,7 +136,7 @@ def panoptic_annotations(
         taken: Files that cannot be its PNGs, such as the input images.
         option: The command-line option that sets `pngs`, to suggest if the folder is missing.
     """
-    with coco_format_errors(path):
+    with format_errors(path):
         names = [normal(entry["file_name"]) for entry in document["annotations"]]
     pngs = pngs or _find_png_folder(path.absolute(), names, taken)
     if not pngs.is_dir():
@@ -137,7 +155,7 @@ def panoptic_annotations(
         repeats = len(entry["segments_info"]) - len(listed)
         return Annotation(listing.find(name), listed, path, repeats)
 
-    with coco_format_errors(path):
+    with format_errors(path):
         things = thing_flags(document)
         named = zip(document["annotations"], names, strict=True)
         pairs = ((normalise_id(entry["image_id"]), annotation(entry, name)) for entry, name in named)
@@ -178,7 +196,7 @@ def _polygons(segmentation: list[Any]) -> list[list[float]]:
     return [polygon for polygon in flattened if len(polygon) >= 6]
 
 
-def _has_outline(entry: Any) -> bool:
+def has_outline(entry: Any) -> bool:
     """Return whether an annotation has a polygon or a run-length mask."""
     segmentation = entry.get("segmentation")
     if not segmentation:
@@ -191,7 +209,7 @@ def with_outlines(path: Path, entries: list[Any], crowds: Crowds) -> tuple[list[
 
     It raises UserError if none has one, or if `crowds` is `"auto"` and over a tenth of them are marked as crowds.
     """
-    kept, notes = [entry for entry in entries if _has_outline(entry)], []
+    kept, notes = [entry for entry in entries if has_outline(entry)], []
     if entries and not kept:
         raise UserError(f"{path} has no polygon or mask, only boxes or the like; export the outlines too")
     if skipped := len(entries) - len(kept):
@@ -209,11 +227,53 @@ def with_outlines(path: Path, entries: list[Any], crowds: Crowds) -> tuple[list[
     return kept, notes
 
 
-class InstanceLabels:
-    """The labels of a COCO instances JSON. `images` and `instances` map each item's id to its entries in that file.
+def _rle(entry: Any, rows: int, cols: int, where: str) -> Any:
+    """Return an annotation's polygons or mask as a compressed run-length mask, as pycocotools takes it."""
+    from pycocotools import mask
 
-    Instances are painted largest first, so that small ones stay visible. All other pixels are void.
+    segmentation = entry.get("segmentation")
+    if isinstance(segmentation, dict):
+        counts = segmentation["counts"]
+        if list(segmentation["size"]) != [rows, cols] or (isinstance(counts, list) and sum(counts) != rows * cols):
+            raise UserError(f"{where} has a mask of another size than the image's {cols}×{rows}; export it again")
+        if isinstance(counts, list):
+            return mask.frPyObjects(segmentation, rows, cols)
+        return segmentation | {"counts": counts.encode()}
+    polygons = _polygons(segmentation)
+    if not all(abs(value) < 10 * (rows + cols) for polygon in polygons for value in polygon):
+        raise UserError(f"{where} has a corner far outside the image; correct it")
+    return mask.merge(mask.frPyObjects(polygons, rows, cols))
+
+
+def paint(entries: Iterable[Any], rows: int, cols: int, path: Path, id_: str) -> Panoptic:
+    """Paint annotations largest first, so that small ones stay visible. All other pixels are void.
+
+    Args:
+        entries: Annotations of a COCO instances JSON that have outlines. Those with one `PART_OF` are one object.
+        rows: The image's height.
+        cols: Its width.
+        path: The file of the annotations, for messages.
+        id_: The item's id, likewise.
     """
+    from pycocotools import mask
+
+    if not (rows > 0 and 0 < rows * cols <= MAX_PIXELS):
+        raise UserError(f"{path} gives {id_} the size {cols}×{rows}; the limit is {MAX_PIXELS:,} pixels")
+    objects: dict[Any, tuple[Any, Segment]] = {}
+    for number, entry in enumerate(entries):
+        rle = _rle(entry, rows, cols, f"{path}: annotation {entry.get('id', '')} of {id_}")
+        name = entry.get(PART_OF, number)
+        objects[name] = mask.merge([objects[name][0], rle]) if name in objects else rle, parse_segment(entry, {})
+    shapes = sorted(objects.values(), key=lambda shape: (-int(mask.area(shape[0])), shape[0]["counts"], shape[1]))
+    ids = np.zeros((cols, rows), np.uint32).T  # Column-major, like the masks.
+    for number, (rle, _) in enumerate(shapes, start=1):
+        ids[mask.decode(rle).view(bool)] = number
+    ids = np.ascontiguousarray(ids)
+    return Panoptic(ids, {number: shapes[number - 1][1] for number in present(ids)})
+
+
+class InstanceLabels:
+    """The labels of a COCO instances JSON. `images` and `instances` map each item's id to its entries in that file."""
 
     def __init__(self, path: Path, images: dict[str, Any], instances: dict[str, list[Any]]) -> None:
         self.path, self.images, self.instances = path, images, instances
@@ -225,33 +285,6 @@ class InstanceLabels:
         return [self.images[id_].get("height"), self.images[id_].get("width"), self.instances[id_]]
 
     def read(self, id_: str) -> Panoptic:
-        from pycocotools import mask
-
-        with coco_format_errors(self.path):
+        with format_errors(self.path):
             rows, cols = int(self.images[id_]["height"]), int(self.images[id_]["width"])
-            if not 0 < rows * cols <= MAX_PIXELS:
-                raise UserError(f"{self.path} gives {id_} the size {cols}×{rows}; the limit is {MAX_PIXELS:,} pixels")
-            shapes = [(self._rle(entry, id_, rows, cols), parse_segment(entry, {})) for entry in self.instances[id_]]
-            shapes.sort(key=lambda shape: (-int(mask.area(shape[0])), shape[0]["counts"], shape[1]))
-            ids = np.zeros((cols, rows), np.uint32).T  # Column-major, like the masks.
-            for number, (rle, _) in enumerate(shapes, start=1):
-                ids[mask.decode(rle).view(bool)] = number
-        ids = np.ascontiguousarray(ids)
-        return Panoptic(ids, {number: shapes[number - 1][1] for number in present(ids)})
-
-    def _rle(self, entry: Any, id_: str, rows: int, cols: int) -> Any:
-        """Return an annotation's polygons or mask as a compressed run-length mask, as pycocotools takes it."""
-        from pycocotools import mask
-
-        segmentation, where = entry.get("segmentation"), f"{self.path}: annotation {entry.get('id', '')} of {id_}"
-        if isinstance(segmentation, dict):
-            counts = segmentation["counts"]
-            if list(segmentation["size"]) != [rows, cols] or (isinstance(counts, list) and sum(counts) != rows * cols):
-                raise UserError(f"{where} has a mask of another size than the image's {cols}×{rows}; export it again")
-            if isinstance(counts, list):
-                return mask.frPyObjects(segmentation, rows, cols)
-            return segmentation | {"counts": counts.encode()}
-        polygons = _polygons(segmentation)
-        if not all(abs(value) < 10 * (rows + cols) for polygon in polygons for value in polygon):
-            raise UserError(f"{where} has a corner far outside the image; correct it")
-        return mask.merge(mask.frPyObjects(polygons, rows, cols))
+            return paint(self.instances[id_], rows, cols, self.path, id_)

@@ -1,11 +1,17 @@
-"""Types for images, id maps and panoptic ground truth."""
+"""Types for images, id maps and ground truth."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from noiseknob.errors import UserError
+
+MAX_PIXELS = 80_000_000
+MAX_ID = 2**24 - 1  # As in COCO's PNGs.
 Picture = NDArray[np.uint8]  # (rows, cols, 3), RGB.
 IdMap = NDArray[np.unsignedinteger]  # (rows, cols); 0 is void.
 
@@ -24,6 +30,23 @@ class Panoptic:
 
     ids: IdMap
     segments: dict[int, Segment]
+
+
+class Labels(Protocol):
+    """The ground truth of an `ImageDataset`, by item id. The implementing class's name is part of `truth_key`."""
+
+    def files(self, id_: str, /) -> Sequence[Path]:
+        """Return the files that `read` opens."""
+
+    def record(self, id_: str, /) -> Any:
+        """Return, as plain data, whatever determines the labels besides those files. It is hashed into `truth_key`."""
+
+    def read(self, id_: str, /) -> Any:
+        """Return the item's ground truth: a `Panoptic`, or an array of the image's size."""
+
+
+def too_many_pixels(path: Path) -> UserError:
+    return UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
 
 
 def present(ids: IdMap) -> list[int]:

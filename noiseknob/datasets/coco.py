@@ -8,7 +8,8 @@ from noiseknob.datasets.annotations import (
     Crowds,
     InstanceLabels,
     PanopticLabels,
-    coco_format_errors,
+    classes_of,
+    format_errors,
     is_crowd,
     normalise_id,
     panoptic_annotations,
@@ -16,8 +17,11 @@ from noiseknob.datasets.annotations import (
     unique_dict,
     with_outlines,
 )
-from noiseknob.datasets.listing import first_existing, normal, resolve_file_names
-from noiseknob.datasets.photos import Exif, ImageDataset, Labels
+from noiseknob.datasets.base import Labels
+from noiseknob.datasets.classes import ClassLabels, TruthKind
+from noiseknob.datasets.listing import first_existing, normal
+from noiseknob.datasets.pairing import resolve_file_names
+from noiseknob.datasets.photos import Exif, ImageDataset
 from noiseknob.errors import UserError
 from noiseknob.files import read_json
 
@@ -25,6 +29,13 @@ from noiseknob.files import read_json
 def _is_from_coco(image: Any) -> bool:
     """Return whether an entry of a JSON's `images` has the URL of an image of the official COCO data set."""
     return any(host in str(image.get("coco_url")) for host in ("cocodataset.org", "mscoco.org"))
+
+
+def _file_name(image: Any) -> str:
+    """Return the file of an entry of a JSON's `images`. LVIS has it only in an address, as `…/val2017/1.jpg`."""
+    if "file_name" not in image and "coco_url" in image:
+        return "/".join(image["coco_url"].split("/")[-2:])
+    return normal(image["file_name"])
 
 
 def _group_by_image(path: Path, entries: list[Any], images: dict[str, Any]) -> dict[str, list[Any]]:
@@ -44,10 +55,11 @@ def dataset_from_json(
     hint: str = "restore it",
     exif: Exif = "auto",
     crowds: Crowds = "auto",
+    as_classes: bool = False,
 ) -> ImageDataset:
     """Return the data set that a COCO JSON describes, in the panoptic or the instances format.
 
-    Images that have only crowds, or no annotation, are left out, as in LDMSeg's loader.
+    Images that have only crowds, or no annotation, are left out, as in LDMSeg's loader. Class maps keep them.
 
     Args:
         path: The JSON file.
@@ -56,12 +68,13 @@ def dataset_from_json(
         hint: What the error message suggests when a file is missing.
         exif: The value of `dataset.exif`.
         crowds: The value of `dataset.crowds`.
+        as_classes: Whether to give class maps in place of segments.
     """
     document = read_json(path)
-    with coco_format_errors(path):
+    with format_errors(path):
         by_id = ((normalise_id(image["id"]), image) for image in document["images"])
         image_entries = unique_dict(by_id, path, "image id")
-        by_name = ((normal(image["file_name"]), image_id) for image_id, image in image_entries.items())
+        by_name = ((_file_name(image), image_id) for image_id, image in image_entries.items())
         names = unique_dict(by_name, path, "file_name")
         if exif == "auto" and any(map(_is_from_coco, document["images"][:1])):
             exif = "ignore"
@@ -70,7 +83,7 @@ def dataset_from_json(
         if not is_panoptic:
             numbered = ((normalise_id(entry["id"]), entry) for entry in entries if "id" in entry)
             unique_dict(numbered, path, "annotation id")  # Called only to refuse duplicates.
-            entries, notes = with_outlines(path, entries, crowds)
+            entries, notes = with_outlines(path, entries, "score" if as_classes else crowds)
         segments = _group_by_image(path, entries, image_entries)
         if is_panoptic:
             segments = {image_id: found[0]["segments_info"] for image_id, found in segments.items()}
@@ -80,6 +93,9 @@ def dataset_from_json(
         kept = {
             name: image_id for name, image_id in names.items() if not all(map(is_crowd, segments.get(image_id, ())))
         }
+        classes = classes_of(document, is_panoptic) if as_classes else None
+        if classes:
+            kept = {name: image_id for name, image_id in names.items() if image_id in segments or not is_panoptic}
     if not kept:
         raise UserError(
             f"{path} has no image with a segment that is not a crowd (iscrowd 1); set dataset.crowds=score, or name "
@@ -97,12 +113,12 @@ def dataset_from_json(
     else:
         sizes = {id_: image_entries[image_id] for id_, image_id in image_ids.items()}
         labels = InstanceLabels(path, sizes, {id_: segments[image_id] for id_, image_id in image_ids.items()})
-    dataset = ImageDataset(image_files, labels, hint, exif)
+    dataset = ImageDataset(image_files, ClassLabels(labels, classes) if classes else labels, hint, exif)
     dataset.image_ids = {id_: image_entries[image_id]["id"] for id_, image_id in image_ids.items()}
     dataset.notes += notes
     if len(kept) < len(names):
         dataset.notes.append(f"Left out, for having no segment but crowds: {len(names) - len(kept)} of the images.")
-    return dataset
+    return dataset.with_classes(classes.names) if classes else dataset
 
 
 def coco(
@@ -112,22 +128,31 @@ def coco(
     images: Path | None = None,
     exif: Exif = "auto",
     crowds: Crowds = "auto",
+    white: float | None = None,
+    truth_kind: TruthKind = "panoptic",
 ) -> ImageDataset:
     """Return a split of COCO in the official, mmdet or detectron2 layout.
 
     COCO's own annotations refer to the stored pixels, so EXIF tags are ignored by default unless `annotations` is set.
     """
     hint = "run `noiseknob download coco`, or set dataset.root to the folder that holds COCO"
-    return _coco_split(root, split, hint, annotations, images, exif, crowds)
+    return _coco_split(root, split, hint, annotations, images, exif, crowds, truth_kind).with_white(white)
 
 
-def coco100(root: Path) -> ImageDataset:
+def coco100(root: Path, truth_kind: TruthKind = "panoptic") -> ImageDataset:
     """Return the 100 images of val2017 that `noiseknob download coco100` fetches."""
-    return _coco_split(root, "val2017", "run `noiseknob download coco100`", None, None, "auto", "auto")
+    return _coco_split(root, "val2017", "run `noiseknob download coco100`", None, None, "auto", "auto", truth_kind)
 
 
 def _coco_split(
-    root: Path, split: str, hint: str, annotations: Path | None, images: Path | None, exif: Exif, crowds: Crowds
+    root: Path,
+    split: str,
+    hint: str,
+    annotations: Path | None,
+    images: Path | None,
+    exif: Exif,
+    crowds: Crowds,
+    truth_kind: TruthKind,
 ) -> ImageDataset:
     """Find a split's JSON, images and PNGs under `root`. `hint` ends the message if one is missing."""
     name = f"panoptic_{split}"
@@ -142,4 +167,4 @@ def _coco_split(
         raise UserError(f"{path.with_suffix('')} is missing; unzip {name}.zip there, or {hint}")
     if exif == "auto" and not annotations:
         exif = "ignore"
-    return dataset_from_json(path, images, pngs, hint, exif, crowds)
+    return dataset_from_json(path, images, pngs, hint, exif, crowds, truth_kind == "classes")

@@ -13,10 +13,11 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin
 
-from noiseknob.datasets.base import IdMap, Picture
+from noiseknob.datasets.arrays import is_tiff, open_tiff
+from noiseknob.datasets.base import MAX_ID, MAX_PIXELS, IdMap, Picture, too_many_pixels
 from noiseknob.errors import UserError
 
-MAX_PIXELS = 80_000_000
+WHITE_16 = 65535
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif", ".heic", ".heif")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
 
@@ -27,14 +28,13 @@ def open_image(path: Path, formats: tuple[str, ...] = _FORMATS) -> Iterator[Imag
 
     Errors that occur while the pixels are decoded inside the `with` block are converted too.
     """
-    too_large = UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
     try:
         with Image.open(path, formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise too_large
+                raise too_many_pixels(path)
             yield image
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise too_many_pixels(path) from None
     except FileNotFoundError:
         raise UserError(f"{path} is missing; restore it") from None
     except Image.UnidentifiedImageError:
@@ -43,40 +43,149 @@ def open_image(path: Path, formats: tuple[str, ...] = _FORMATS) -> Iterator[Imag
         raise UserError(f"{path} is cut off or damaged ({error}); replace it") from error
 
 
-class ExifSizes(NamedTuple):
-    """An image's (width, height) as it is stored, and after its EXIF orientation is applied."""
+class ImageHeader(NamedTuple):
+    """What is known of an image file without decoding it.
 
-    stored: tuple[int, int]
-    upright: tuple[int, int]
-
-
-def exif_sizes(path: Path) -> ExifSizes | None:
-    """Return an image's stored and upright sizes, or None if its EXIF tag neither rotates nor mirrors it.
-
-    A TIFF gives None, because Pillow always returns it upright.
+    Attributes:
+        size: Its width and height as it is stored. A TIFF is always read upright.
+        orientation: Its EXIF orientation, from 1 to 8.
+        has_alpha: Whether it may have transparent pixels.
+        is_deep: Whether it has more than 8 bits a channel.
+        is_uint16: Whether those are unsigned 16-bit integers.
+        has_channels: Whether it is a TIFF whose channels are separate grey images.
     """
+
+    size: tuple[int, int]
+    orientation: int = 1
+    has_alpha: bool = False
+    is_deep: bool = False
+    is_uint16: bool = False
+    has_channels: bool = False
+
+    @property
+    def is_rotated(self) -> bool:
+        """Whether its EXIF tag rotates or mirrors it."""
+        return self.orientation != 1
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.size[1], self.size[0]) if self.orientation >= 5 else self.size
+
+
+def _is_deep_png(image: ImageFile.ImageFile) -> bool:
+    return image.format == "PNG" and ";16" in str(image.tile[0].args)
+
+
+def image_header(path: Path) -> ImageHeader:
+    """Read an image file's header. Raise UserError if it is missing, too large, damaged or no single image."""
+    if is_tiff(path):
+        with open_tiff(path) as tiff:
+            is_deep = tiff.dtype.itemsize > 1 and not tiff.is_plain
+            return ImageHeader(tiff.size, 1, tiff.has_alpha, is_deep, tiff.dtype == np.uint16, tiff.has_channels)
     with open_image(path) as image:
         # The base class's method is used because the PNG subclass decodes the whole image.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-        if image.format == "TIFF" or orientation not in range(2, 9):
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        is_deep = _is_deep_png(image)
+        orientation = int(orientation) if orientation in range(2, 9) else 1
+        return ImageHeader(image.size, orientation, image.has_transparency_data, is_deep, is_deep)
+
+
+class DeepPixels(NamedTuple):
+    """The pixels of an image that Pillow cannot give in full.
+
+    Attributes:
+        colours: One to three channels, of the shape (rows, cols, channels), in the file's own type.
+        alpha: The opacity as uint8 of the shape (rows, cols), if the file has one.
+    """
+
+    colours: NDArray[Any]
+    alpha: NDArray[np.uint8] | None = None
+
+
+def _split_alpha(channels: NDArray[Any], has_alpha: bool) -> DeepPixels:
+    if not has_alpha:
+        return DeepPixels(channels)
+    opaque = 1 if channels.dtype.kind == "f" else np.iinfo(channels.dtype).max
+    return DeepPixels(channels[..., :-1], _to_8_bits(channels[..., -1], opaque))
+
+
+def _full_pixels(path: Path) -> DeepPixels | None:
+    """Return the pixels of a 16-bit PNG, or of a TIFF that is not plain. Return None for any other image."""
+    if is_tiff(path):
+        with open_tiff(path) as tiff:
+            return None if tiff.is_plain else _split_alpha(tiff.channels(), tiff.has_alpha)
+    with open_image(path) as image:
+        if not _is_deep_png(image):
             return None
-        swaps_axes = orientation in range(5, 9)
-        return ExifSizes(image.size, (image.height, image.width) if swaps_axes else image.size)
+        import imagecodecs
+
+        channels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
+        return _split_alpha(channels, channels.shape[2] in (2, 4))
 
 
-def read_image(path: Path, upright: bool = False) -> Picture:
-    """Return an image file as 8-bit RGB. With `upright`, its EXIF orientation is applied."""
-    with open_image(path) as stored:
-        return rgb_pixels(ImageOps.exif_transpose(stored) if upright else stored, str(path))
+def deep_pixels(path: Path) -> DeepPixels | None:
+    """Return the pixels of an image of more than 8 bits a channel, or None for any other."""
+    return _full_pixels(path) if image_header(path).is_deep else None
+
+
+def _to_8_bits(values: NDArray[Any], white: float) -> NDArray[np.uint8]:
+    """Scale values from 0 to `white` to 8 bits. If `white` fills a whole number of bits, the lowest are dropped."""
+    bits = int(white).bit_length()
+    if values.dtype.kind != "f" and bits >= 8 and white == 2**bits - 1:
+        return (values.astype(np.int64) >> (bits - 8)).clip(0, 255).astype(np.uint8)
+    return np.rint(np.nan_to_num(values.astype(np.float32) * (255 / white)).clip(0, 255)).astype(np.uint8)
+
+
+def _as_8_bit_image(pixels: DeepPixels, white: float | None, name: object, hint: str) -> Image.Image:
+    """Return the pixels as RGB or RGBA. Two channels become red and green. `hint` ends the message for a bad range."""
+    colours = pixels.colours
+    if colours.itemsize > 1:
+        if white is None and colours.dtype.kind == "f":
+            raise UserError(f"{name} holds floating-point pixels of unknown range; {hint}")
+        if white is None and not 0 <= colours.min() <= colours.max() <= WHITE_16:
+            raise UserError(f"{name} has values from {colours.min():,} to {colours.max():,}; {hint}")
+        colours = _to_8_bits(colours, white or WHITE_16)
+    colours = colours.astype(np.uint8, copy=False)
+    missing = 3 - colours.shape[2]
+    rgb = colours.repeat(3, 2) if missing == 2 else np.pad(colours, ((0, 0), (0, 0), (0, missing)))
+    return Image.fromarray(rgb if pixels.alpha is None else np.dstack([rgb, pixels.alpha]))
+
+
+def read_image(path: Path, upright: bool = False, white: float | None = None, key: str = "dataset.white") -> Picture:
+    """Return an image file as 8-bit RGB, laid on white where it is transparent.
+
+    Args:
+        path: The file.
+        upright: Whether to apply its EXIF orientation.
+        white: The value that is white if it has more than 8 bits. None takes 65,535.
+        key: The config key of `white`, for messages.
+    """
+    if (pixels := _full_pixels(path)) is None:
+        with open_image(path) as stored:
+            return rgb_pixels(ImageOps.exif_transpose(stored) if upright else stored, str(path))
+    image = _as_8_bit_image(pixels, white, path, f"set {key} to the value that is white")
+    if upright:
+        image.getexif()[ExifTags.Base.Orientation] = image_header(path).orientation
+        image = ImageOps.exif_transpose(image)
+    return rgb_pixels(image, str(path))
 
 
 def rgb_pixels(image: Image.Image, name: str) -> Picture:
-    """Return an image of any mode as 8-bit RGB. `name` stands for it in error messages."""
-    if image.mode == "F":
-        raise UserError(f"{name} holds floating-point pixels of unknown range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return np.asarray(image.convert("RGBA" if "transparency" in image.info else image.mode).convert("RGB"))
+    """Return an image of any mode as 8-bit RGB, laid on white where it is transparent. `name` is for messages."""
+    if image.mode[0] in "IF":  # Pillow's own conversion clips them to white.
+        image = _as_8_bit_image(DeepPixels(np.asarray(image)[..., None]), None, name, "give it 8 bits")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))
+
+
+def shows_background(path: Path) -> bool:
+    """Return whether laying an image on white may change any of its pixels."""
+    if (pixels := _full_pixels(path)) is not None:
+        return pixels.alpha is not None and bool((pixels.alpha < 255).any())
+    with open_image(path) as image:
+        rgba = np.asarray(image.convert("RGBA"))
+    return bool((rgba[rgba[..., 3] < 255, :3] < 255).any())
 
 
 def colour_ids(image: Image.Image) -> IdMap:
@@ -151,6 +260,14 @@ def read_ids(path: Path) -> IdMap:
 def ids_to_image(ids: IdMap) -> Image.Image:
     """Return an id map as an RGB image in COCO's colours. This is the inverse of `colour_ids`."""
     return Image.frombytes("RGB", ids.shape[::-1], ids.astype("<u4").tobytes(), "raw", "RGBX")
+
+
+def smallest_id_image(ids: NDArray[Any]) -> Image.Image | None:
+    """Return a map of integers as grey of 8 or 16 bits, or else in COCO's colours. Return None if neither holds it."""
+    if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "uib" or ids.min() < 0 or ids.max() > MAX_ID:
+        return None
+    narrow = ids.astype(np.min_scalar_type(int(ids.max())))
+    return Image.fromarray(narrow) if narrow.itemsize <= 2 else ids_to_image(narrow)
 
 
 def encode_id_png(ids: IdMap) -> bytes:

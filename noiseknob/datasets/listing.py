@@ -1,14 +1,11 @@
-"""Finds a user's files under a folder, and pairs images with their labels and with the names in a JSON."""
+"""Lists a user's files under a folder, and matches their names against patterns."""
 
-import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import unquote
 
 from noiseknob.datasets.images import IMAGE_SUFFIXES
 from noiseknob.errors import UserError
@@ -16,6 +13,8 @@ from noiseknob.files import list_files
 from noiseknob.outputs import output_names
 
 T = TypeVar("T")
+_MAX_STARS = 4
+_NAMES_SHOWN = 4
 
 
 def normal(name: str) -> str:
@@ -26,6 +25,11 @@ def normal(name: str) -> str:
 def stem(name: str) -> str:
     """Return a relative file name without its extension. Unlike `Path.stem`, it keeps the folders."""
     return name.rpartition(".")[0]
+
+
+def image_stem(id_: str) -> str:
+    """Return an item's id without its extension, if that is an image's."""
+    return stem(id_) if id_.lower().endswith(IMAGE_SUFFIXES) else id_
 
 
 def first_existing(root: Path, names: Iterable[str]) -> Path | None:
@@ -83,165 +87,44 @@ class Listing:
         """Return the image files, without those that noiseknob wrote."""
         return self.ending_in(IMAGE_SUFFIXES)
 
-
-CITYSCAPES_ENDINGS = ("_gtfine_instanceids.png", "_gtcoarse_instanceids.png")
-_SUFFIX_START = re.compile(r"[_.\- ]|(?<=\d)(?=[^\W\d])")
-_UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}(-|__)(?=[^/]+$)")  # Label Studio puts it before each file's name.
-
-
-def split_label_pattern(labels: Path) -> tuple[Path, str]:
-    """Split `masks/*_ids.png` into the folder and the ending of its label files. A plain folder has the ending ""."""
-    return (labels.parent, labels.name[1:]) if labels.name.startswith("*") else (labels, "")
-
-
-def _possible_suffixes(name: str) -> Iterator[str]:
-    """Yield the suffixes that may have been added to a name, shortest first: for `a_b_c`, "", `_c` and `_b_c`."""
-    base_name = name.rpartition("/")[2]
-    yield ""
-    yield from (base_name[match.start() :] for match in reversed(list(_SUFFIX_START.finditer(base_name, 1))))
+    def contents(self) -> str:
+        """Return a phrase that names some of the folder's entries: its folders, and a file of each extension."""
+        entries = sorted({name.partition("/")[0] + name.partition("/")[1] for name in self._files})
+        kinds = {entry if entry.endswith("/") else entry.rpartition(".")[2]: entry for entry in reversed(entries)}
+        files_first = sorted(kinds.values(), key=lambda entry: (entry.endswith("/"), entry))
+        shown = list(dict.fromkeys([*files_first, *entries]))[: max(_NAMES_SHOWN, min(len(kinds), 3 * _NAMES_SHOWN))]
+        more = f" and {len(entries) - len(shown):,} more" if len(entries) > len(shown) else ""
+        return f"{self.folder} holds {', '.join(sorted(shown)) or 'no file'}{more}"
 
 
-def _is_word_suffix(suffix: str) -> bool:
-    """Return whether a suffix is empty or starts with a word, like `_mask`. `_2` more likely numbers another image."""
-    if not suffix:
-        return True
-    first_part = re.split(r"[_.\- ]", suffix.lstrip("_.- "))[0]
-    return any(letter.isalpha() for letter in first_part)
+class Pattern:
+    """A folder, or a pattern such as `masks/*_ids.png`. A `*` matches any text, also across folders, in any case.
 
-
-def _count_label_endings(bases: Collection[str], files: Collection[str], ending: str) -> Counter[str]:
-    """Count the files that are one of `bases` plus an ending, by that ending. If `ending` is set, try it alone."""
-    counts = Counter[str]()
-    for file in files:
-        file_stem = stem(file)
-        extension = file[len(file_stem) :]
-        suffixes = [ending.removesuffix(extension)] if ending else _possible_suffixes(file_stem)
-        for suffix in suffixes:
-            base = file_stem.removesuffix(suffix)
-            if base in bases and (ending or _is_word_suffix(suffix)):
-                counts[file.removeprefix(base)] += 1
-    return counts
-
-
-def _infer_naming(stems: Collection[str], files: Collection[str], ending: str, folder: Path) -> tuple[str, str] | None:
-    """Return the suffix to remove from each image's stem, and the ending to add, that find the most label files.
-
-    Args:
-        stems: The images' names, without extensions, in lower case.
-        files: The label files' names, in lower case.
-        ending: The label files' ending if the user gave one, or else "".
-        folder: The folder of the labels, for the error message.
-
-    Returns:
-        A pair such as `("_rgb", "_mask.png")`, or None if no label file fits any image.
+    Attributes:
+        folder: The folder before the first `*`.
+        text: The rest of the pattern. It is empty for a plain folder, which matches every name.
+        stars: The number of `*`s.
     """
-    best_count, best_suffix = 0, ""
-    best_endings: list[str] = []
-    for suffix in _possible_suffixes(next(iter(stems))):
-        is_shared = all(name.endswith(suffix) for name in stems) if len(stems) > 1 else _is_word_suffix(suffix)
-        if not is_shared or best_count == len(stems):
-            break
-        counts = _count_label_endings({name.removesuffix(suffix) for name in stems}, files, ending)
-        if (most := max(counts.values(), default=0)) > best_count:
-            best_count, best_suffix = most, suffix
-            best_endings = sorted(end for end, count in counts.items() if count == most)
-    preferred = [end for end in best_endings if end in CITYSCAPES_ENDINGS or not stem(end)] or best_endings
-    if len(preferred) > 1:
-        raise UserError(
-            f"{folder} has several labels for each image ({', '.join(f'*{end}' for end in preferred)}); name one "
-            f"kind, as in 'dataset.labels={folder}/*{preferred[0]}'"
-        )
-    return (best_suffix, preferred[0]) if preferred else None
 
+    def __init__(self, path: Path) -> None:
+        depth = next((n for n, part in enumerate(path.parts) if "*" in part), len(path.parts))
+        self.folder, self.text = Path(*path.parts[:depth]), normal("/".join(path.parts[depth:]))
+        self.stars = self.text.count("*")
+        if self.stars > _MAX_STARS:
+            raise UserError(f"{path} has over {_MAX_STARS} `*`s; use fewer")
+        self._expression = re.compile("(.*)".join(map(re.escape, (self.text or "*").split("*"))), re.I | re.S)
 
-def pair_labels(
-    images: Mapping[str, Path], labels: Path, extensions: tuple[str, ...]
-) -> tuple[dict[str, Path], list[str]]:
-    """Find each image's label file. One naming rule holds for the whole data set.
+    def matches(self, name: str) -> bool:
+        return bool(self._expression.fullmatch(name))
 
-    Args:
-        images: The image files, by relative name.
-        labels: The folder of the labels, or a pattern such as `masks/*_ids.png`.
-        extensions: The extensions that a label file may have.
+    def matched_texts(self, name: str) -> tuple[str, ...] | None:
+        """Return what each `*` matches in a file's name, or None. A `*` at the end leaves out the extension."""
+        if not (match := self._expression.fullmatch(name)):
+            return None
+        *texts, last = match.groups()
+        return *texts, stem(last) if (self.text or "*").endswith("*") else last
 
-    Returns:
-        Each image's label file, or the expected path if it is missing, and a note if the names differ.
-    """
-    folder, ending = split_label_pattern(labels)
-    image_by_stem: dict[str, str] = {}
-    for name in images:
-        if image_by_stem.setdefault(stem(name), name) != name:
-            raise UserError(f"{images[name]} and {image_by_stem[stem(name)]} would share one label file; rename one")
-    listing = Listing(folder)
-    stems = {name.lower() for name in image_by_stem}
-    files = {name.lower(): name for name in listing.ending_in(extensions) if name.lower().endswith(ending.lower())}
-
-    complete = [extension for extension in extensions if all(name + extension in files for name in stems)]
-    naming = ("", complete[0]) if len(complete) == 1 else _infer_naming(stems, files, ending.lower(), folder)
-    image_suffix, ending = naming or ("", ending or extensions[0])
-    # Restore the case that the ending has on disk.
-    ending = next((name[-len(ending) :] for lower, name in files.items() if lower.endswith(ending)), ending)
-    found = {
-        name: listing.find(image_stem[: len(image_stem) - len(image_suffix)] + ending)
-        for image_stem, name in image_by_stem.items()
-    }
-
-    names_differ = bool(image_suffix or stem(ending))
-    if names_differ and (example := min((name for name in images if found[name].is_file()), default=None)):
-        return found, [f"Labels were paired by name, as {example} with {found[example].name}."]
-    return found, []
-
-
-class _ImageFinder:
-    """Finds the images that a JSON's `file_name` may mean when no file has exactly that name."""
-
-    def __init__(self, listing: Listing) -> None:
-        self.images = listing.photos()
-        self.by_base_name: dict[str, list[str]] = defaultdict(list)
-        for name in self.images:
-            self.by_base_name[name.rpartition("/")[2].lower()].append(name)
-
-    def matches(self, name: str) -> list[str]:
-        """Return the image whose path is the longest tail of `name`, or else all images whose paths end in `name`."""
-        unescaped = unquote(name).replace("?d=", "/").partition("?")[0]
-        # Cityscapes' converter writes names with `_gtFine_` in them, which its images do not have.
-        for spelling in (name, unescaped, name.replace("_gtFine_", "_"), _UPLOAD_PREFIX.sub("", unescaped)):
-            wanted = f"/{normal(spelling).lower()}"
-            candidates = {image: f"/{image.lower()}" for image in self.by_base_name.get(wanted.rpartition("/")[2], ())}
-            if tails := [image for image, path in candidates.items() if wanted.endswith(path)]:
-                return [max(tails, key=len)]
-            if deeper := [image for image, path in candidates.items() if path.endswith(wanted)]:
-                return deeper
-        return []
-
-
-def resolve_file_names(names: Collection[str], images: Path, source: Path) -> dict[str, tuple[str, Path]]:
-    """Return the item id and the image file for each `file_name` of the JSON `source`.
-
-    It looks in the folder `images`, then relative to the JSON, and then for a path that matches in part. A missing
-    image gets its expected path. It raises UserError if a name fits several images, or two names fit the same one.
-    """
-    listing = Listing(images)
-    found = {name: (name, listing.find(name)) for name in names}
-    unresolved = [name for name in names if not listing.get(name) and not os.path.isfile(images / name)]  # noqa: PTH113
-    finder = _ImageFinder(listing) if unresolved else None
-    for name in unresolved:
-        assert finder
-        beside = Path(os.path.normpath(source.parent / name))
-        if os.path.isfile(beside):  # noqa: PTH113 (Path raises on a long name)
-            id_ = normal(beside.relative_to(images).as_posix()) if beside.is_relative_to(images) else name
-            found[name] = id_, beside
-        elif len(matches := finder.matches(name)) == 1:
-            found[name] = matches[0], finder.images[matches[0]]
-        elif matches:
-            raise UserError(
-                f"{source} names {name}, which could be {' or '.join(sorted(matches)[:2])} in {images}; name the "
-                "folder of the right images, or give file_name the whole path"
-            )
-    name_by_id: dict[str, str] = {}
-    for name, (id_, path) in found.items():
-        if name_by_id.setdefault(id_, name) != name:
-            raise UserError(
-                f"{source} names {name_by_id[id_]} and {name}, but there is only {path}; add the other image"
-            )
-    return found
+    def filled(self, texts: Sequence[str], extension: str) -> Path:
+        """Return the path that has these texts in place of the `*`s, and `extension` after one at the end."""
+        name = "".join(part + text for part, text in zip(self.text.split("*"), [*texts, ""], strict=True))
+        return self.folder / (name + extension if self.text.endswith("*") else name)

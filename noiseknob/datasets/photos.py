@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Self
 
-from noiseknob.datasets.base import Panoptic, Picture
-from noiseknob.datasets.images import ExifSizes, exif_sizes, open_image, read_image
+from noiseknob.datasets.base import Labels, Panoptic, Picture
+from noiseknob.datasets.images import ImageHeader, image_header
+from noiseknob.datasets.inputs import InputReader
 from noiseknob.datasets.listing import evenly_spaced
 from noiseknob.errors import UserError
 from noiseknob.files import digest, digest_path
@@ -15,19 +16,6 @@ from noiseknob.files import digest, digest_path
 _KEY_FORMAT = 1  # Part of every released key.
 Exif = Literal["auto", "apply", "ignore"]
 _EXIF_CHECKS_AT_START = 2000  # The EXIF tags of the other images are read when those are used.
-
-
-class Labels(Protocol):
-    """The ground truth of an `ImageDataset`, by item id. The implementing class's name is part of `truth_key`."""
-
-    def files(self, id_: str, /) -> Sequence[Path]:
-        """Return the files that `read` opens."""
-
-    def record(self, id_: str, /) -> Any:
-        """Return, as plain data, whatever determines the labels besides those files. It is hashed into `truth_key`."""
-
-    def read(self, id_: str, /) -> Any:
-        """Return the item's ground truth: a `Panoptic`, or an array of the image's size."""
 
 
 def _label_size(truth: Any) -> tuple[int, int]:
@@ -48,6 +36,9 @@ class ImageDataset:
 
     Attributes:
         groups_subfolders: Whether the images of one subfolder are a group, such as the frames of a video.
+        follows_exif: Whether the labels are of a form that is always drawn on the upright image.
+        class_names: The name of each class, if the labels are class maps and name them.
+        missing_truth: Where labels were looked for, and how to name them, if there are none.
     """
 
     kind = "panoptic"  # The kind of ground truth that its labels give.
@@ -59,7 +50,20 @@ class ImageDataset:
         self.provides = frozenset({"image", self.kind} if labels else {"image"})
         self.image_ids: Mapping[str, Any] = {}
         self.notes: list[str] = []
-        self.groups_subfolders = False
+        self.groups_subfolders = self.follows_exif = False
+        self.class_names: Sequence[str] | None = None
+        self.missing_truth: str | None = None
+        self.with_white(None)
+
+    def with_white(self, white: float | None) -> Self:
+        """Set the value of `dataset.white`, and return the data set."""
+        self._reader = InputReader(self.files.values(), white, "dataset.white")
+        return self
+
+    def with_classes(self, names: Sequence[str] | None) -> Self:
+        """Declare that the labels are class maps, with these names if they are known, and return the data set."""
+        self.provides, self.class_names = frozenset({"image", "classes"}), names
+        return self
 
     def ids(self) -> list[str]:
         return list(self.files)
@@ -68,24 +72,25 @@ class ImageDataset:
         """Return nothing, because `input_key` and `truth_key` cover all arguments."""
 
     def check(self, ids: Sequence[str]) -> None:
-        """Raise UserError if a file of these items is missing, or if `exif="auto"` cannot be decided."""
+        """Raise UserError if a file of these items is missing, or if `exif` or `white` must be set."""
         for id_ in ids:
             for path in (self.files[id_], *(self.labels.files(id_) if self.labels else ())):
                 if not path.is_file():
                     raise UserError(f"{path} is missing; {self.hint}")
-        if self.labels and self.exif == "auto":
+        self._reader.check()
+        if self.labels and self.exif == "auto" and not self.follows_exif:
             for id_, _ in self._rotated_images(evenly_spaced(sorted(self.files), _EXIF_CHECKS_AT_START)):
                 self._applies_exif(id_)
 
-    def _rotated_images(self, ids: Sequence[str]) -> Iterator[tuple[str, ExifSizes]]:
-        """Yield the id and sizes of each image that its EXIF tag rotates or mirrors.
+    def _rotated_images(self, ids: Sequence[str]) -> Iterator[tuple[str, ImageHeader]]:
+        """Yield the id and header of each image that its EXIF tag rotates or mirrors.
 
         A damaged image is skipped here, and reported when it is used.
         """
         for id_ in ids:
             with suppress(UserError):
-                if sizes := exif_sizes(self.files[id_]):
-                    yield id_, sizes
+                if (header := image_header(self.files[id_])).is_rotated:
+                    yield id_, header
 
     @cached_property
     def _labels_are_upright(self) -> bool:
@@ -96,11 +101,12 @@ class ImageDataset:
         """
         assert self.labels
         undecided = []
-        for id_, sizes in self._rotated_images(sorted(self.files)):
+        for id_, header in self._rotated_images(sorted(self.files)):
+            sizes = header.size, header.upright_size
             undecided.append(self.files[id_])
             with suppress(UserError):
-                if sizes.stored != sizes.upright and (size := _label_size(self.labels.read(id_))) in sizes:
-                    upright = size == sizes.upright
+                if header.size != header.upright_size and (size := _label_size(self.labels.read(id_))) in sizes:
+                    upright = size == header.upright_size
                     action, setting = ("rotated upright", "apply") if upright else ("not rotated", "ignore")
                     self.notes.append(
                         f"Images are {action} by their EXIF tags, since the labels of {id_} fit only that way "
@@ -120,9 +126,9 @@ class ImageDataset:
         """
         if self.exif == "ignore":
             return False
-        if self.labels is None:
+        if self.labels is None or self.follows_exif:
             return True
-        return exif_sizes(self.files[id_]) is not None and (self.exif == "apply" or self._labels_are_upright)
+        return image_header(self.files[id_]).is_rotated and (self.exif == "apply" or self._labels_are_upright)
 
     def describe(self, id_: str) -> dict[str, Any]:
         """Return the item's `image_id` in a COCO JSON, and its subfolder as its `group`, where those apply."""
@@ -130,22 +136,26 @@ class ImageDataset:
         return columns | {"group": id_.rpartition("/")[0] or id_} if self.groups_subfolders else columns
 
     def input(self, id_: str) -> Picture:
-        return read_image(self.files[id_], self._applies_exif(id_))
+        return self._reader.read(self.files[id_], self._applies_exif(id_))
 
     def input_key(self, id_: str) -> str:
-        return digest([_KEY_FORMAT, digest_path(self.files[id_]), self._applies_exif(id_)])
+        path = self.files[id_]
+        content = digest_path(path)
+        return digest([_KEY_FORMAT, content, self._applies_exif(id_), *self._reader.key_parts(path, content)])
+
+    def truth_source(self, id_: str) -> object:
+        assert self.labels
+        return next(iter(self.labels.files(id_)), id_)
 
     def truth(self, id_: str) -> Any:
         """Return an item's ground truth. Raise UserError if its size is not that of the image."""
         assert self.labels
         truth, path = self.labels.read(id_), self.files[id_]
-        sizes, upright = exif_sizes(path), self._applies_exif(id_)
-        with open_image(path) as image:
-            size = sizes.upright if sizes and upright else image.size
-            label_size = _label_size(truth)
+        header, upright = image_header(path), self._applies_exif(id_)
+        size, label_size = header.upright_size if upright else header.size, _label_size(truth)
         if size != label_size:
             source, hint = next(iter(self.labels.files(id_)), "the annotation"), "save both at one size"
-            if sizes and label_size in sizes:
+            if label_size in (header.size, header.upright_size):
                 other = "ignore" if upright else "apply"
                 hint = f"it fits under dataset.exif={other}: set that, or draw all labels in the same orientation"
             raise UserError(

@@ -2,9 +2,10 @@
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence, Set
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -13,8 +14,9 @@ from PIL import Image
 from noiseknob.datasets.base import Picture
 from noiseknob.datasets.haze import add_haze
 from noiseknob.datasets.images import rgb_pixels
+from noiseknob.datasets.listing import image_stem, normal
 from noiseknob.errors import UserError
-from noiseknob.files import Unhashable, digest
+from noiseknob.files import Unhashable, digest, read_text
 from noiseknob.plugins.members import Members, is_name, list_of
 
 MAX_ITEMS = 1_000_000
@@ -29,12 +31,14 @@ class Selection:
         haze: The density of the haze that is added to input images.
         part: All items, or one of the two halves that `noiseknob tune` keeps apart.
         part_size: The number of groups to use from that half, in a shuffled order that never changes.
+        subset: A text file with an id on each line. Only those items are used, and `limit` takes the first of them.
     """
 
     limit: int | None = None
     haze: float = 0.0
     part: Literal["all", "search", "report"] = "all"
     part_size: int | None = None
+    subset: Path | None = None
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
@@ -44,8 +48,15 @@ class Selection:
         if not (math.isfinite(self.haze) and self.haze >= 0):
             raise ValueError(f"dataset.haze must be a finite number, 0 or more, not {self.haze}")
 
+    def settings(self) -> dict[str, Any]:
+        """Return the keys as plain data. An unset `subset` is left out, so that points keep their released names."""
+        settings = asdict(self)
+        return settings | {"subset": str(subset)} if (subset := settings.pop("subset")) else settings
+
 
 SELECTION_KEYS = tuple(field.name for field in fields(Selection))
+# Under these keys, an id always means the same item. A user's class may take `subset` as an argument of its own.
+SAME_DATA_KEYS = tuple(key for key in SELECTION_KEYS if key != "subset")
 
 
 def half_of(group: Any) -> str:
@@ -69,6 +80,8 @@ class Dataset:
         self.fingerprint: Callable[[], Any] | None = members.hook("fingerprint")
         self.check: Callable[[Sequence[str]], None] | None = members.method("check", "ids", default=None)
         self.describe: Callable[[str], dict[str, Any]] = members.method("describe", "id", default=lambda id_: {})
+        self.truth_source: Callable[[str], Any] = members.hook("truth_source", "id", default=lambda id_: id_)
+        self.missing_truth: str | None = members.value("missing_truth", is_name, "a line of text", None)
         self._members = members
 
     @property
@@ -103,13 +116,39 @@ class Dataset:
             raise UserError(f"the data set's truth() for {id_}: {error}, or give it a truth_key()") from None
 
 
+def _listed_ids(path: Path, ids: Iterable[str]) -> set[str]:
+    """Return the ids that a text file lists. A line may leave out an image's extension, as in VOC's lists."""
+    if not path.is_file():
+        raise UserError(f"dataset.subset={path} is missing; name a text file with an id on each line")
+    known, by_stem = set(ids), defaultdict(list)
+    for id_ in known:
+        by_stem[image_stem(id_)].append(id_)
+    listed = set()
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        exact = [spelling for spelling in (line, line.strip(), normal(line.strip())) if spelling in known]
+        matches = exact[:1] or by_stem.get(normal(line.strip()), [])
+        where = f"dataset.subset={path}, line {number}, has {line.strip()[:200]!r}"
+        if len(matches) > 1:
+            raise UserError(f"{where}, which could be {' or '.join(sorted(matches)[:2])}; add its extension")
+        if line.strip() and not matches:
+            example = f"; its ids are like {min(known)!r}" if known else ""
+            raise UserError(f"{where}, which is not in the data set{example}; correct or remove that line")
+        listed.update(matches)
+    if not listed:
+        raise UserError(f"dataset.subset={path} is empty; list an id on each line")
+    return listed
+
+
 class Items:
     """The items of a data set that a `Selection` chooses. `ids` lists them."""
 
     def __init__(self, dataset: Dataset, selection: Selection) -> None:
         self.dataset, part = dataset, selection.part
         limit = min(selection.limit or MAX_ITEMS + 1, MAX_ITEMS + 1)
-        self.ids = dataset.first_ids(limit) if dataset.first_ids else heapq.nsmallest(limit, dataset.ids())
+        if selection.subset:
+            self.ids = heapq.nsmallest(limit, _listed_ids(Path(selection.subset), dataset.ids()))
+        else:
+            self.ids = dataset.first_ids(limit) if dataset.first_ids else heapq.nsmallest(limit, dataset.ids())
         if len(self.ids) > MAX_ITEMS:
             raise UserError(f"the data set has over the limit of {MAX_ITEMS:,} items; set dataset.limit to fewer")
         if not all(isinstance(id_, str) for id_ in self.ids):

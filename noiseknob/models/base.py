@@ -49,7 +49,7 @@ class Model:
         self.instance, members = instance, Members("model", instance)
         takes = members.value("takes", _names_inputs, '"image", "prompt", or None for no input')
         self.takes: tuple[str, ...] = tuple(takes) if isinstance(takes, tuple | list) else (takes or NOTHING,)
-        outputs = '"segments", "picture", "depth", a name of your own, or a subclass of Task'
+        outputs = '"segments", "classes", "picture", "depth", a name of your own, or a subclass of Task'
         self.gives: Any = members.value("gives", lambda gives: is_name(gives) or inspect.isclass(gives), outputs)
         self.thresholds: Mapping[str, float] = members.value("thresholds", dict_of(is_number), "a dict of numbers", {})
         self.batch_sizes: Mapping[str, int] = members.value(
@@ -58,7 +58,9 @@ class Model:
         self.cpu_workers: int = members.value("cpu_workers", is_count, "a count", 1)
         self.is_pipeline = bool(members.choice("is_pipeline", (True, False), False))
 
-        self.load: Callable[[torch.device, torch.dtype], Any] = members.method("load", "device", "dtype")
+        self.open_outputs: Callable[[Sequence[Mapping[str, Any]]], Any] | None = members.hook("open_outputs", "items")
+        if not self.open_outputs:
+            self.load: Callable[[torch.device, torch.dtype], Any] = members.method("load", "device", "dtype")
         self.check: Callable[[bool], None] = members.method("check", "fetch", default=lambda fetch: None)
         self.fingerprint: Callable[[], Any] | None = members.method("fingerprint", default=None)
         self.accepts: Callable[[str, Schedule, Sampler], None]

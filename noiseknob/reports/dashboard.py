@@ -13,6 +13,7 @@ from noiseknob.reports.wandb import axis_name
 # The metrics that each evaluator's section plots.
 SECTIONS = {
     "panoptic": ("pq", "precision", "recall"),
+    "semantic": ("miou", "dice", "boundary_iou", "accuracy", "ece"),
     "consistency": ("miou", "dice", "pooled_iou"),
     "xiqe": ("overall", "fidelity", "alignment", "aesthetics"),
     "vqascore": ("vqascore",),

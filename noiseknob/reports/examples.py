@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -64,12 +65,16 @@ def examples_of(
     """Yield each of these items that the row has, its index, and what to draw. A blanked image gives None."""
     result, wanted = row.results[0], set(items)
     found = {index: item for index, item in enumerate(items_of(row)) if item in wanted}
-    details, confidences = result.details(found), result.confidences(found)
-    for (index, item), output in zip(found.items(), result.predictions(found), strict=True):
+    details, classes = result.details(found), row.point.classes
+    predictions = zip(result.predictions(found), result.confidences(list(found)), strict=True)
+    for (index, item), (output, confidence) in zip(found.items(), predictions, strict=True):
         thumbnail = thumbnails.get(item)
         shape, truth = (thumbnail.shape, thumbnail.truth) if thumbnail else ((side, side), None)
-        confidence = confidences.get(index, {})
-        yield item, index, None if output is None else Example(output, shape, truth, details[index], confidence)
+        yield (
+            item,
+            index,
+            None if output is None else Example(output, shape, truth, details[index], confidence, classes),
+        )
 
 
 class Examples:
@@ -137,7 +142,7 @@ class Examples:
             else:
                 panels, summary = [], ""
             if not self.on_input:  # There is no image to lay regions over.
-                panels = [Panel(panel.name, panel.caption, panel.picture()) for panel in panels]
+                panels = [panel._replace(pixels=panel.picture(), regions=None) for panel in panels]
             yield item, View(panels, summary, text, _reasoning(example.details))
 
     def pictures(self, row: Row, items: Sequence[ItemKey]) -> dict[ItemKey, Picture | str]:
@@ -204,6 +209,10 @@ class _StringTable:
         return {self._numbers[text]: text for item in items for text in sorted(self._by_item.get(item, ()))}
 
 
+def _css_colour(colour: Sequence[int]) -> str:
+    return f"#{bytes(map(int, colour)).hex()}"
+
+
 def _panel_data(panel: Panel, item: ItemKey, texts: _StringTable) -> dict[str, Any]:
     """Return a panel for the viewer. Its image or region map, and its caption, are numbers in `texts`."""
     if panel.regions is None:
@@ -216,6 +225,11 @@ def _panel_data(panel: Panel, item: ItemKey, texts: _StringTable) -> dict[str, A
             "labels": "\n".join(region.label for region in panel.regions).rstrip(),
         }
     parts["caption"] = panel.caption
+    if panel.legend:
+        parts["legend"] = json.dumps([[name, _css_colour(colour)] for name, colour in panel.legend])
+    if bar := panel.colour_bar:
+        ticks = [f"{value:.3g} {bar.unit}".strip() for value in (bar.low, (bar.low + bar.high) / 2, bar.high)]
+        parts["bar"] = json.dumps({"colours": list(map(_css_colour, bar.colours)), "ticks": ticks})
     return {"name": panel.name} | {key: texts.add(item, text) for key, text in parts.items()}
 
 

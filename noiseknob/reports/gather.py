@@ -1,29 +1,24 @@
-"""Turns sweep folders into results.csv, a DataFrame, the report and W&B runs."""
+"""Turns sweep folders into results.csv, the report and W&B runs."""
 
 import contextlib
-import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from noiseknob.analysis.classes import by_class
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.findings import failure_lines, findings
 from noiseknob.errors import UserError, one_line
-from noiseknob.files import read_text
 from noiseknob.processes import Child, ChildDied
-from noiseknob.reports.tables import TextTable, csv_text, tables
+from noiseknob.reports.tables import TextTable, class_tables, classes_csv, csv_text, tables
 from noiseknob.reports.wandb import publish
 from noiseknob.sweeps.folder import ReportFiles
 from noiseknob.sweeps.sweep import Sweep
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
 # Inside a user's W&B sweep or run, these `WANDB_*` variables would attach noiseknob's runs to it.
 _RUN_VARIABLES = ("SERVICE", "SWEEP_ID", "SWEEP_PARAM_PATH", "RUN_ID", "NAME", "RESUME", "RUN_GROUP", "JOB_TYPE")
-_TEXT_COLUMNS = ("point", "judge", "served_by")
 
 
 @dataclass
@@ -43,6 +38,12 @@ class ReportOutcome:
     drawn: bool = False
     logged: bool = False
     logger_error: str | None = None
+
+
+def report_folder(sweeps: Sequence[Sweep], out: Path | None) -> Path:
+    """Return `out`, or else the sweep's own folder, or for several sweeps `merged` in the first one's."""
+    default = sweeps[0].folder / "merged" if len(sweeps) > 1 else sweeps[0].folder
+    return (out or default).absolute()
 
 
 def report_sweeps(
@@ -79,6 +80,8 @@ def report_sweeps(
     files.write("results.csv", csv_text(comparison, comparison.rows))
     if categories:
         files.write("categories.csv", csv_text(comparison, categories))
+    if classes := by_class(comparison.pooled):
+        files.write("classes.csv", classes_csv(classes))
     text_tables = tables(comparison, categories)
     gathered = ReportOutcome(failure_lines(comparison), findings(comparison))
     if title := sweeps[0].experiment.get("title"):
@@ -91,7 +94,7 @@ def report_sweeps(
     publishing = _publishing(gathered, folders, dict(baseline or {}), logger, out)
     with contextlib.nullcontext() if logger["mode"] == "disabled" else publishing:
         if page:
-            _write_page(comparison, text_tables, files, for_paper, columns)
+            _write_page(comparison, [*text_tables, *class_tables(classes)], files, for_paper, columns)
             gathered.drawn = True
             say(f"\nResults: {out / 'results.csv'}\nReport:  {out / 'report.html'}")
     return gathered
@@ -147,35 +150,3 @@ def _publish(arguments: tuple[Any, ...]) -> str | None:
     except Exception as error:  # Login, network and API errors share no base class.
         return one_line(error)[:300]
     return None
-
-
-def results_frame(folder: Path) -> "DataFrame":
-    """Return a folder's `results.csv` as a DataFrame, without writing anything.
-
-    If jobs have finished points since the file was written, return what `noiseknob report` would write now.
-    """
-    import pandas
-
-    path = folder / "results.csv"
-    if path.is_file() and not (folder / "sweep.json").exists():  # Several sweeps, merged.
-        text, text_keys = read_text(path), []
-    else:
-        sweep = Sweep.open(folder)
-        text = read_text(path) if _is_current(path) else _current_csv(sweep)
-        text_keys = [key for key in sweep.swept if any(isinstance(point.setting(key), str) for point in sweep.points)]
-    as_text = dict.fromkeys([*_TEXT_COLUMNS, *text_keys], str)  # A name may look like a number, or like NA.
-    frame = pandas.read_csv(io.StringIO(text), dtype=as_text, keep_default_na=False, na_values=[""])
-    frame.attrs["folder"] = str(folder)
-    return frame
-
-
-def _is_current(path: Path) -> bool:
-    """Return whether `results.csv` exists, and no point has finished since it was written."""
-    points = path.parent.glob("points/[!.]*/point.json")
-    return path.is_file() and all(point.stat().st_mtime_ns <= path.stat().st_mtime_ns for point in points)
-
-
-def _current_csv(sweep: Sweep) -> str:
-    """Return the text that the sweep's `results.csv` would have if it were written now."""
-    comparison = Comparison([sweep])
-    return csv_text(comparison, comparison.rows)

@@ -4,16 +4,17 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
+from noiseknob.analysis.classes import ClassScores
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.analysis.rows import Row, describe
-from noiseknob.analysis.verdicts import CHOSEN, rank_knobs
+from noiseknob.analysis.rows import Row, describe, grouped
+from noiseknob.analysis.verdicts import CHOSEN, rank_knobs, short_name
 from noiseknob.errors import UserError
-from noiseknob.stats.bootstrap import NO_INTERVAL
+from noiseknob.stats.bootstrap import NO_INTERVAL, Interval
 from noiseknob.stats.metrics import Metric
 
 MARKS = " "  # The heading of the column that marks winners. Markdown and LaTeX show them in bold instead.
@@ -95,11 +96,23 @@ def row_numbers(comparison: Comparison, row: Row) -> dict[str, Any]:
     for count in comparison.counts:
         applies = count in row.point.counts or not any(count in other.point.counts for other in comparison.rows)
         cells[count] = row.total(count) if row.finished and (applies or count == "missing") else None
-    for metric in comparison.metrics:
-        own = row.intervals.get(metric.name, NO_INTERVAL)
+    return _without_nan(cells | _interval_cells(comparison.metrics, row.intervals, row.deltas))
+
+
+def _interval_cells(
+    metrics: Sequence[Metric], intervals: Mapping[str, Interval], deltas: Mapping[str, Interval]
+) -> dict[str, float]:
+    """Return the bounds of each metric, and then each one's difference with its bounds."""
+    cells: dict[str, float] = {}
+    for metric in metrics:
+        own = intervals.get(metric.name, NO_INTERVAL)
         cells |= {f"{metric.name}_low": own.low, f"{metric.name}_high": own.high}
-    for metric in comparison.metrics:
-        cells |= row.deltas.get(metric.name, NO_INTERVAL).cells(metric.name)
+    for metric in metrics:
+        cells |= deltas.get(metric.name, NO_INTERVAL).cells(metric.name)
+    return cells
+
+
+def _without_nan(cells: Mapping[str, Any]) -> dict[str, Any]:
     return {key: None if isinstance(value, float) and math.isnan(value) else value for key, value in cells.items()}
 
 
@@ -128,7 +141,23 @@ def csv_text(comparison: Comparison, rows: Sequence[Row]) -> str:
         if row.category is None:
             cells |= {f"published_{name}": value for name, value in row.point.published.items()}
             cells["point"] = row.point.name
-        records.append({_escape_formula(key): _escape_formula(value) for key, value in cells.items()})
+        records.append(cells)
+    return _as_csv(records)
+
+
+def classes_csv(scores: Sequence[ClassScores]) -> str:
+    """Return these scores in the format of `classes.csv`, whose columns are named as in `results.csv`."""
+    records = []
+    for row, id_, name, intervals, deltas in scores:
+        metrics = row.point.class_metrics
+        values = {metric.name: intervals.get(metric.name, NO_INTERVAL).value for metric in metrics}
+        cells = {"class": name, "class_id": id_} | row.labels | values | _interval_cells(metrics, intervals, deltas)
+        records.append(_without_nan(cells) | {"point": row.point.name})
+    return _as_csv(records)
+
+
+def _as_csv(records: Sequence[Mapping[str, Any]]) -> str:
+    records = [{_escape_formula(key): _escape_formula(value) for key, value in cells.items()} for cells in records]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for cells in records for key in cells)), lineterminator="\n")
     writer.writeheader()
@@ -153,7 +182,7 @@ def _value_cells(comparison: Comparison, row: Row, with_interval: Sequence[Metri
     """
     numbers = row_numbers(comparison, row)
     cells = {"items": str(numbers["items"] or "unfinished")}
-    for metric in comparison.metrics:
+    for metric in comparison.shown_metrics:
         cells[metric.name] = "" if numbers[metric.name] is None else f"{numbers[metric.name]:.{metric.digits}f}"
         if metric in with_interval:
             cells[f"{metric.name} interval"] = row.intervals.get(metric.name, NO_INTERVAL).bounds_text(metric.digits)
@@ -170,7 +199,7 @@ def _first_metric_with_interval(comparison: Comparison) -> list[Metric]:
 
 def _delta_cells(comparison: Comparison, row: Row) -> dict[str, str]:
     """Return the cells of a row's differences from its baseline, by heading."""
-    return {f"delta {m.name}": row.deltas.get(m.name, NO_INTERVAL).text(m.digits) for m in comparison.metrics}
+    return {f"delta {m.name}": row.deltas.get(m.name, NO_INTERVAL).text(m.digits) for m in comparison.shown_metrics}
 
 
 def _table(caption: str, comparison: Comparison, cells: dict[Row, dict[str, str]]) -> TextTable:
@@ -215,6 +244,27 @@ def tables(comparison: Comparison, categories: Sequence[Row]) -> list[TextTable]
     if categories:
         by_category = {row: _value_cells(comparison, row, first) for row in categories}
         found.append(_table("By category", comparison, by_category))
+    return found
+
+
+def class_tables(scores: Sequence[ClassScores]) -> list[TextTable]:
+    """Return a table with a row for each class that occurs, and each point's first metric with its difference."""
+    found = []
+    for same_classes in grouped(scores, lambda entry: entry.row.point.classes):
+        rows = list(dict.fromkeys(entry.row for entry in same_classes))
+        metric, names = rows[0].point.class_metrics[0], {row: short_name(row, rows) for row in rows}
+        table = []
+        for entries in grouped(same_classes, lambda entry: entry.id):
+            cells = {}
+            for entry in entries:
+                value = entry.intervals.get(metric.name, NO_INTERVAL).value
+                cells[names[entry.row]] = "" if math.isnan(value) else f"{value:.{metric.digits}f}"
+                if entry.row.deltas and entry.row.baseline is not entry.row:
+                    cells[f"delta {names[entry.row]}"] = entry.deltas.get(metric.name, NO_INTERVAL).text(metric.digits)
+            if any(cells.values()):
+                table.append({"class": entries[0].name} | cells)
+        if table:
+            found.append(TextTable(f"{metric.name} by class, with 95% paired intervals", table, 1))
     return found
 
 

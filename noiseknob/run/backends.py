@@ -1,4 +1,4 @@
-"""The two ways to get outputs from a model: noiseknob's own loop, and a diffusers pipeline.
+"""The three ways to get outputs from a model: noiseknob's own loop, a diffusers pipeline, and saved files.
 
 A backend declares its stages, and what each one's results depend on. This module does not import torch.
 """
@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
 from noiseknob.errors import UserError
-from noiseknob.models.base import Fingerprint, Model
+from noiseknob.files import changed_error
+from noiseknob.models.base import Fingerprint, Model, Size
 from noiseknob.plugins.identity import Identity
+from noiseknob.plugins.members import Members
 from noiseknob.plugins.source import BuiltinCode, builtin_code
 from noiseknob.run.requests import SamplingOptions
 from noiseknob.sampling.plan import Sampler
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from noiseknob.run.engine import Engine
 
 Results = Mapping[Sample, bytes]
+Outputs = Iterable[tuple[Sample, Any]]  # As the model gives them. They may be large, so each is made when it is taken.
 _MASKS = "noiseknob.models.masks"  # Models import it, but it only decodes. An edit to it keeps the samples.
 
 
@@ -91,8 +94,16 @@ class Backend(ABC):
         """Return what the results of each stage depend on."""
 
     @abstractmethod
+    def outputs(self, context: Context, samples: Sequence[Sample], previous: Results) -> Iterator[Outputs]:
+        """Yield the model's outputs for these samples, in order and in groups. The last stage stores them."""
+
     def load(self, device: str, precision: str, threads: int) -> "Engine":
-        """Load the model onto a device."""
+        """Load the model onto a device. A backend that samples nothing is never asked."""
+        raise NotImplementedError
+
+    def _packed_outputs(self, context: Context, samples: Sequence[Sample], previous: Results) -> Iterator[Results]:
+        for group in self.outputs(context, samples, previous):
+            yield {sample: context.pack(output) for sample, output in group}
 
     def outputs_under(
         self, context: Context, sample: Sample, stored: bytes, thresholds: Sequence[Mapping[str, float]]
@@ -114,7 +125,7 @@ class LoopBackend(Backend):
         self.stages = (
             Stage("encodings", "encoded", self._encode, encoding_key),
             Stage("samples", "sampled", self._sample),
-            Stage("outputs", "decoded", self._decode),
+            Stage("outputs", "decoded", self._packed_outputs),
         )
 
     def check(self, schedule: Schedule, sampler: Sampler) -> None:
@@ -157,8 +168,7 @@ class LoopBackend(Backend):
         encodings = {}
         for sample in samples:
             source = context.input(sample)
-            size = np.array(source.shape[:2] if isinstance(source, np.ndarray) else (0, 0))
-            encodings[sample] = save(context.engine().encode(source) | {"size": size})
+            encodings[sample] = save(context.engine().encode(source) | {"size": np.array(_size_of(source))})
         yield encodings
 
     def _sample(self, context: Context, samples: Sequence[Sample], encodings: Results) -> Iterator[Results]:
@@ -168,12 +178,9 @@ class LoopBackend(Backend):
             pairs = zip(some, latents, strict=True)
             yield {sample: save({"latents": x, "size": sizes[encodings[sample]]}) for sample, x in pairs}
 
-    def _decode(self, context: Context, samples: Sequence[Sample], latents: Results) -> Iterator[Results]:
-        outputs = {}
-        for sample in samples:
-            (output,) = self.outputs_under(context, sample, latents[sample], [context.thresholds])
-            outputs[sample] = context.pack(output)
-        yield outputs
+    def outputs(self, context: Context, samples: Sequence[Sample], previous: Results) -> Iterator[Outputs]:
+        thresholds = [context.thresholds]
+        yield ((sample, self.outputs_under(context, sample, previous[sample], thresholds)[0]) for sample in samples)
 
     def outputs_under(
         self, context: Context, sample: Sample, stored: bytes, thresholds: Sequence[Mapping[str, float]]
@@ -190,7 +197,7 @@ class PipelineBackend(Backend):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.stages = (Stage("samples", "sampled", self._generate),)
+        self.stages = (Stage("samples", "sampled", self._packed_outputs),)
 
     def check(self, schedule: Schedule, sampler: Sampler) -> None:
         if has_user_table(schedule):
@@ -208,10 +215,64 @@ class PipelineBackend(Backend):
 
         return PipelineEngine(self.model, device, precision, threads)
 
-    def _generate(self, context: Context, samples: Sequence[Sample], _: Results) -> Iterator[Results]:
+    def outputs(self, context: Context, samples: Sequence[Sample], previous: Results) -> Iterator[Outputs]:
         inputs = {first: context.input(first) for first in {sample._replace(number=0) for sample in samples}}
         for some, outputs in _sampled(context, samples, [inputs[sample._replace(number=0)] for sample in samples]):
-            yield {sample: context.pack(output) for sample, output in zip(some, outputs, strict=True)}
+            yield zip(some, outputs, strict=True)
+
+
+class SavedBackend(Backend):
+    """Reads predictions that were made elsewhere. No setting of the schedule or the sampler has any effect.
+
+    Args:
+        model: A model with `open_outputs`.
+        open_outputs: Calls that method for the point's items.
+    """
+
+    _modules = ()
+
+    def __init__(self, model: Model, open_outputs: Callable[[], Any]) -> None:
+        super().__init__(model)
+        self.stages = (Stage("outputs", "read", self._packed_outputs),)
+        self._open_outputs = open_outputs
+
+    @cached_property
+    def _files(self) -> Any:
+        files = self._open_outputs()
+        members = Members("model's outputs", files)
+        members.method("key", "id")
+        members.method("read", "id", "size")
+        return files
+
+    def check(self, schedule: Schedule, sampler: Sampler) -> None:
+        _ = self._files  # Opening them finds any that are missing.
+
+    def stage_keys(
+        self, weights: Identity, schedule: Schedule, sampler: Sampler, thresholds: Mapping[str, float]
+    ) -> list[StageKey]:
+        content = {"decoder": [weights.key(), weights.fingerprint]}
+        return [StageKey("outputs", "saved", content, {"model": weights.builtin.key(), "saved": self.code.key()})]
+
+    def file_hash(self, id_: str) -> str:
+        return str(self._files.key(id_))
+
+    def read(self, id_: str, source: Any) -> Any:
+        """Return an item's prediction, given its input."""
+        return self._files.read(id_, _size_of(source))
+
+    def outputs(self, context: Context, samples: Sequence[Sample], previous: Results) -> Iterator[Outputs]:
+        def read(sample: Sample) -> Any:
+            output = self.read(sample.item.id, context.input(sample))
+            if self.file_hash(sample.item.id) != sample.item.saved_hash:
+                raise changed_error(f"the saved prediction for {sample.item.id}")
+            return output
+
+        yield ((sample, read(sample)) for sample in samples)
+
+
+def _size_of(source: Any) -> Size:
+    """Return the rows and columns of an input image, or zeros for another kind of input."""
+    return source.shape[:2] if isinstance(source, np.ndarray) else (0, 0)
 
 
 def _levels(schedule: Schedule) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from noiseknob.errors import UserError
 from noiseknob.run.keys import keys_of
 from noiseknob.run.point import Point
 from noiseknob.run.requests import Control
-from noiseknob.stats.metrics import Floats
+from noiseknob.stats.metrics import Columns
 from noiseknob.store.cache import Cache, PointStore
 from noiseknob.store.keys import Item
 from noiseknob.sweeps.results import ControlScores
@@ -29,7 +29,7 @@ class ControlSearch:
         if unknown := proposed.keys() - point.thresholds.keys():
             raise UserError(f"the evaluator's controls() names {min(unknown)}, which is no threshold of the model")
         self._untried = {key: list(values) for key, values in proposed.items()}
-        self._columns: dict[tuple[str, float], dict[str, Floats]] = {}
+        self._columns: dict[tuple[str, float], Columns] = {}
         self.round: list[Control] = []
         self.caches: list[Cache] = []  # Of all rounds. They are copies without an index, so a round's is freed.
 
@@ -47,8 +47,9 @@ class ControlSearch:
         """Record an item's scores under each control of the round."""
         for control, content in zip(self.round, scores, strict=True):
             row = json.loads(content)
-            for name, column in self._columns[control.key, control.value].items():
-                column[item.row] = row.get(name)
+            columns = self._columns[control.key, control.value]
+            for name in columns:
+                columns.set(name, item.row, row.get(name))
 
     def controls(self) -> list[ControlScores]:
         """Return each threshold's curve, up to where it has peaked."""
@@ -57,7 +58,7 @@ class ControlSearch:
 
     def _control(self, key: str, value: float) -> Control:
         names = {column for metric in self.metrics for column in metric.columns()}
-        self._columns[key, value] = {name: np.full(len(self.point.items.ids), np.nan) for name in sorted(names)}
+        self._columns[key, value] = Columns(len(self.point.items.ids), sorted(names))
         return Control(key, value, keys_of(self.point).scores_under(self.point.thresholds | {key: value}, self.store))
 
     def _curve(self, key: str) -> list[ControlScores]:

@@ -56,7 +56,7 @@ def _thumbnail(row: Row, point: Point, id_: str) -> Thumbnail | None:
     width = image.width
     image.thumbnail((SIDE, SIDE))
     shape = image.height, image.width
-    truth = point.task.thumbnail(point.dataset.truth(id_), shape) if _shows_truth(point) else None
+    truth = point.task.thumbnail(point.truth(id_), shape) if _shows_truth(point) else None
     return Thumbnail(dataset_hash(row.point), id_, np.asarray(image), width / image.width, truth)
 
 

@@ -73,6 +73,16 @@ class PointKeys:
             | {"evaluator": self._evaluator.builtin.key(), "scoring": builtin["scoring"], "labels": label_changes},
         )
         backend = point.backend.stage_keys(self.model, point.schedule, point.sampler, _floats(thresholds))
+        if point.compacts:
+            last = backend.pop()
+            backend.append(
+                StageKey(
+                    last.stage,
+                    [last.settings, "compact"],
+                    {**last.content, **task_code},
+                    {**last.builtin, **task_changes},
+                )
+            )
         return [inputs, *backend, *([merging] if point.sampler.ensemble > 1 else []), scoring]
 
     def _dataset_key(self) -> Any:
@@ -92,9 +102,11 @@ class PointKeys:
         point, judgements = self.point, self._judgements()
         stages = self.stages(precision, point.thresholds)
         keys = cache_keys(stages) | cache_keys([judgements])
-        keys["timings"] = keys["samples"]
+        keys["timings"] = keys.get("samples", "none")
         del keys["inputs"]
         earlier = self.earlier.caches(stages, point.schedule, point.sampler, precision, point.thresholds)
+        if point.compacts:  # Earlier releases stored the full outputs.
+            earlier.pop(point.backend.stages[-1].name, None)
         earlier |= self.earlier.judgements(judgements)
         caches = {stage: Cache(folder, stage, key, earlier.get(stage)) for stage, key in keys.items()}
         watches = [identity.watch for identity in (self.model, self._dataset, self._evaluator, self._task)]
@@ -112,6 +124,7 @@ class PointKeys:
         return {
             "inputs": digest([(item.id, item.input_hash) for item in items]),
             "truth": digest([item.truth_hash for item in items]) if point.reads_truth else None,
+            **({"saved": digest([item.saved_hash for item in items])} if point.is_saved else {}),
             "reference": digest(point.evaluator.reference_key()),
             **provenance(stages),
             **self.earlier.provenance(stages, point.sampler),

@@ -1,9 +1,11 @@
 """Turns what the user asked for into a checked sweep."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from noiseknob.analysis.comparison import baseline_settings
 from noiseknob.files import digest
 from noiseknob.plugins.secrets import without_secrets
 from noiseknob.run.point import Components, Point
@@ -57,6 +59,7 @@ class SweepConfig:
     launcher: "Launcher | None"
     import_paths: list[str]
     command: list[str] = field(default_factory=list)  # As typed, from the program's name on.
+    baseline: Mapping[str, Any] = field(default_factory=dict)  # As for `report --baseline`.
     controls: bool = True  # Whether baselines are also scored under stricter thresholds.
 
 
@@ -99,6 +102,9 @@ def _point_spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> Po
         off_default=point.off_default(),
         postprocessing=point.postprocessing_defaults,
         user_task=record_of(point.task),
+        classes=point.class_names,
+        class_metrics=list(point.evaluator.class_metrics),
+        is_saved=point.is_saved,
     )
     spec.published = _published(spec, sweep.experiment.get("published", {}))
     return spec
@@ -144,7 +150,7 @@ def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
         notes += _notes(point)
 
     points = list(specs.values())
-    points[-1].tries_compile = "verify" in sweep.experiment
+    points[-1].tries_compile = "verify" in sweep.experiment and not points[-1].is_saved
     # The model may vary although it was not typed, since its default depends on the data set.
     varied = [key for key in [*sweep.typed, "model"] if _varies(key, points)]
     return Sweep(
@@ -157,4 +163,5 @@ def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
         logger=vars(sweep.logger),
         import_paths=sweep.import_paths,
         command=without_secrets(sweep.command, configs),
+        baseline=baseline_settings(sweep.baseline, points),
     )

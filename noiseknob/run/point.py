@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import SecretStr
 
@@ -28,7 +28,7 @@ from noiseknob.plugins.build import (
 from noiseknob.plugins.identity import ClassCode, classes_in
 from noiseknob.plugins.members import is_number
 from noiseknob.plugins.secrets import export_secrets, hide_secrets
-from noiseknob.run.backends import Backend, LoopBackend, PipelineBackend
+from noiseknob.run.backends import Backend, LoopBackend, PipelineBackend, SavedBackend
 from noiseknob.run.placement import Placement, Runtime
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import KNOBS, MODEL, Schedule
@@ -46,6 +46,12 @@ _DATASETS = {"image": "coco, folder or scenes", "prompt": "drawbench or prompts"
 def split_keys(spec: Spec, shared: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Split a config group into the keys that are not in `shared`, and those that are."""
     return {k: v for k, v in spec.items() if k not in shared}, {k: v for k, v in spec.items() if k in shared}
+
+
+def selection_keys(dataset: Spec) -> list[str]:
+    """Return the keys of a data set's config that select its items. A class may take `subset` as its own argument."""
+    is_own = "subset" in annotations_of(target_of("dataset", dataset))
+    return [key for key in SELECTION_KEYS if not (is_own and key == "subset")]
 
 
 def with_setting(config: Spec, key: str, value: Any) -> dict[str, Any]:
@@ -80,6 +86,10 @@ class Components:
     def task(self, model: Spec) -> Task:
         return self.once(lambda: task_of(self.model(model).gives), "task", model)
 
+    def evaluator(self, spec: Spec, task: Task) -> Evaluator:
+        key = spec, task.name, str(id(type(task)))
+        return self.once(lambda: Evaluator(build("evaluator", spec), task), "evaluator", key)
+
     def dataset(self, spec: Spec) -> Dataset:
         return self.once(lambda: Dataset(build("dataset", spec)), "dataset", spec)
 
@@ -111,16 +121,18 @@ class Components:
             raise unknown_key(f"schedule.{min(unknown)}", Schedule().settings())
         if schedule.get("name") == MODEL:
             schedule["name"] = self.model(model).schedule
-        dataset, selection = split_keys(config["dataset"], SELECTION_KEYS)
+        dataset, selection = split_keys(config["dataset"], selection_keys(config["dataset"]))
         defaults = self.postprocessing_defaults(model, config["evaluator"])
         evaluator, postprocessing = split_keys(config["evaluator"], defaults)
-        thresholds = self.model(model).thresholds
+        thresholds, task = self.model(model).thresholds, self.task(model)
+        evaluator = _class_config("evaluator", evaluator, defaults)
+        dataset = _with_truth_kind(dataset, self.evaluator(evaluator, task))
         return {
             "model": model,
             "schedule": construct("schedule", Schedule, schedule | knobs).settings(),
             "dataset": _class_config("dataset", dataset, SELECTION_KEYS)
-            | asdict(construct("dataset", Selection, selection)),
-            "evaluator": _class_config("evaluator", evaluator, defaults)
+            | construct("dataset", Selection, selection).settings(),
+            "evaluator": evaluator
             | {key: _number(key, value, thresholds.get(key, defaults[key])) for key, value in postprocessing.items()},
             "sampler": asdict(construct("sampler", Sampler, config["sampler"])),
             "runtime": asdict(construct("runtime", Runtime, config["runtime"])),
@@ -150,6 +162,17 @@ def _class_config(group: str, spec: Spec, other_keys: Any = ()) -> dict[str, Any
     return config
 
 
+def _with_truth_kind(dataset: Spec, evaluator: Evaluator) -> dict[str, Any]:
+    """Return a data set's config with the `truth_kind` that the evaluator needs, if the data set offers a choice.
+
+    It is `"none"` for an evaluator that reads no ground truth. The first kind is the default, and is not written.
+    """
+    kinds = get_args(annotations_of(target_of("dataset", dataset)).get("truth_kind"))
+    wanted = evaluator.needs if evaluator.reads_truth else {"none"}
+    chosen = next((kind for kind in kinds if kind in wanted), None)
+    return dict(dataset) if chosen in (None, *kinds[:1]) else {"truth_kind": chosen, **dataset}
+
+
 def _number(key: str, value: Any, default: float | None) -> float | None:
     """Return a threshold or merge setting in the type of its default. None stands for the default."""
     if value is None:
@@ -166,20 +189,26 @@ class Point:
         self.config, self.components = config, components
         self.schedule, self.sampler = Schedule(**config["schedule"]), Sampler(**config["sampler"])
         self.runtime = Runtime(**config["runtime"])
-        self.dataset_spec, selection = split_keys(config["dataset"], SELECTION_KEYS)
+        self.dataset_spec, selection = split_keys(config["dataset"], selection_keys(config["dataset"]))
         self.selection = Selection(**selection)
         self.model, self.task = components.model(config["model"]), components.task(config["model"])
-        self.backend: Backend = PipelineBackend(self.model) if self.model.is_pipeline else LoopBackend(self.model)
+        self.backend, self.is_saved = self._backend(), self.model.open_outputs is not None
+        if self.is_saved:
+            self.sampler = Sampler()
 
         self.postprocessing_defaults = components.postprocessing_defaults(config["model"], config["evaluator"])
         self.evaluator_spec, settings = split_keys(config["evaluator"], self.postprocessing_defaults)
         self._postprocessing = {key: value for key, value in settings.items() if value is not None}
         self.thresholds = {key: self._postprocessing.get(key, value) for key, value in self.model.thresholds.items()}
         self.merge_settings = {k: self._postprocessing.get(k, v) for k, v in self.task.merge_settings.items()}
-        self._evaluator_key = self.evaluator_spec, self.task.name, str(id(type(self.task)))
-        self.evaluator = components.once(
-            lambda: Evaluator(build("evaluator", self.evaluator_spec), self.task), "evaluator", self._evaluator_key
-        )
+        self.evaluator = components.evaluator(self.evaluator_spec, self.task)
+        self.compacts = self.task.implements("compact") and not self.evaluator.needs_full_output
+
+    def _backend(self) -> Backend:
+        if not (open_outputs := self.model.open_outputs):
+            return PipelineBackend(self.model) if self.model.is_pipeline else LoopBackend(self.model)
+        backend = SavedBackend(self.model, lambda: open_outputs(list(map(self.items.describe, self.items.ids))))
+        return self.components.once(lambda: backend, "saved", self.config["model"], self.config["dataset"])
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -187,13 +216,25 @@ class Point:
 
     @cached_property
     def items(self) -> Items:
-        key = self.dataset_spec, replace(self.selection, haze=0)
+        key = self.dataset_spec, replace(self.selection, haze=0).settings()
         return self.components.once(lambda: Items(self.dataset, self.selection), "items", key)
 
     @cached_property
     def dataset_info(self) -> dict[str, Any]:
         """The members of the data set that the task asks for."""
         return {key: getattr(self.dataset.instance, key, value) for key, value in self.task.dataset_members.items()}
+
+    @cached_property
+    def class_names(self) -> list[str]:
+        return list(map(str, self.evaluator.class_names(self.dataset_info)))
+
+    def truth(self, id_: str) -> Any:
+        """Return an item's ground truth as the evaluator gets it. Raise UserError if the evaluator refuses it."""
+        truth = self.dataset.truth(id_)
+        try:
+            return self.evaluator.convert_truth(truth, self.dataset_info)
+        except ValueError as error:
+            raise UserError(f"the labels of {self.dataset.truth_source(id_)} {one_line(error)}") from error
 
     @cached_property
     def takes(self) -> str:
@@ -220,7 +261,7 @@ class Point:
         """Return the keys whose values differ from their defaults."""
         schedule = split_keys(Schedule().settings(), ["name"])[0]
         changed = {
-            "dataset": off_default(Selection, asdict(self.selection))
+            "dataset": off_default(Selection, self.selection.settings())
             + off_default(target_of("dataset", self.dataset_spec), self.dataset_spec),
             "model": off_default(target_of("model", self.config["model"]), self.config["model"]),
             "schedule": [key for key, default in schedule.items() if self.config["schedule"][key] != default],
@@ -243,7 +284,8 @@ class Point:
         item_hash, dataset, reads_truth = self.components.item_hash, self.dataset, self.reads_truth
         for row, id_ in enumerate(self.items.ids):
             truth_hash = item_hash(dataset, "truth", id_) if reads_truth else None
-            yield Item(row, id_, item_hash(dataset, "input", id_), truth_hash)
+            saved_hash = self.backend.file_hash(id_) if isinstance(self.backend, SavedBackend) else None
+            yield Item(row, id_, item_hash(dataset, "input", id_), truth_hash, saved_hash)
 
     def check(self, fetch: bool) -> None:
         """Check all that can be known without loading a network. With `fetch`, missing Hub files are downloaded."""
@@ -254,7 +296,7 @@ class Point:
             once(lambda: check_files(ids), "check", self.config["dataset"] | {"haze": 0})
         once(lambda: self.model.check(fetch), "check", self.config["model"])
         self.model.accepts(self.takes, self.schedule, self.sampler)
-        once(lambda: self.evaluator.check(fetch), "check", self._evaluator_key)
+        once(lambda: self.evaluator.check(fetch), "check", str(id(self.evaluator)))
         self.classes()  # Records which of the caller's modules the workers will need.
 
     def prepare_evaluator(self, device: str, watch: Watch) -> None:
@@ -264,7 +306,7 @@ class Point:
             self.evaluator.prepare(device)
             watch.check()
 
-        self.components.once(prepare, "prepare", self._evaluator_key)
+        self.components.once(prepare, "prepare", str(id(self.evaluator)))
 
     def _check_settings(self) -> None:
         """Raise UserError unless the schedule, sampler, thresholds and evaluator suit the model and its task."""
@@ -275,10 +317,15 @@ class Point:
         except (ValueError, ImportError, AttributeError) as error:
             raise UserError(one_line(error)) from error
         if evaluator.takes and task.name not in evaluator.takes:
+            other_files = f"set model.gives={evaluator.takes[0]}, or " if self.is_saved else ""
             raise UserError(
                 f"the evaluator scores {' or '.join(evaluator.takes)}, but the model gives {task.name}; "
-                f"choose evaluator={task.evaluators}"
+                f"{other_files}choose evaluator={task.evaluators}"
             )
+        if self.is_saved and evaluator.needs_clean:
+            raise UserError("saved predictions cannot respond to haze, which the evaluator measures; choose another")
+        if self.is_saved:  # The thresholds are meant for the sweep's other models.
+            return
         for key, value in self._postprocessing.items():
             if key not in self.thresholds | self.merge_settings and value != self.postprocessing_defaults[key]:
                 raise UserError(f"evaluator.{key} is set, but the model has no such threshold; set it to null")
@@ -290,10 +337,12 @@ class Point:
         takes = self.takes
         if missing := self.evaluator.needs - self.dataset.provides:
             what = _INPUTS.get(min(missing), f"{min(missing)} ground truth")
+            where = self.dataset.missing_truth or "choose a dataset that does"
             raise UserError(
-                f"the evaluator needs {what}, which the dataset does not provide; add them, or choose "
+                f"the evaluator needs {what}, which the dataset does not provide: {where}, or choose "
                 f"evaluator={'none or consistency' if takes == 'image' else 'distribution or none'}"
             )
+        _ = self.class_names
         if self.selection.haze and takes != "image":
             raise UserError(f"dataset.haze applies to images, not to {_INPUTS[takes]}; remove it")
         scores_seeds = takes == NOTHING and len(self.items.ids) > 1 and self.evaluator.metrics

@@ -24,6 +24,7 @@ from noiseknob.sweeps.results import results_of
 # The images have no labels, so the evaluator only holds the thresholds.
 PREDICT_OVERRIDES = ("evaluator=none", "dataset=given_images")
 PREDICT_CHOICES = {"dataset/given_images": f"{__name__}.image_files"}
+_DATASET_KEYS = ("haze", "white")
 
 
 class ImagePrediction(NamedTuple):
@@ -35,12 +36,12 @@ class ImagePrediction(NamedTuple):
     output: NDArray[Any] | None  # None for a blanked image.
 
 
-def image_files(files: dict[str, str]) -> ImageDataset:
+def image_files(files: dict[str, str], white: float | None = None) -> ImageDataset:
     """Return a data set of these files, given by name.
 
     An item's id is its name, as in `dataset=folder`, so that it seeds the same noise.
     """
-    return ImageDataset({normal(name): Path(file) for name, file in files.items()}, None)
+    return ImageDataset({normal(name): Path(file) for name, file in files.items()}, None).with_white(white)
 
 
 def save_image(image: Any, folder: Path) -> tuple[str, Path]:
@@ -71,7 +72,8 @@ def save_image(image: Any, folder: Path) -> tuple[str, Path]:
 def _with_images(config: dict[str, Any], images: Mapping[str, Path], runner: Runner) -> dict[str, Any]:
     """Return the config with these images as its data set. Raise UserError if its model does not take images."""
     files = {name: str(path.absolute()) for name, path in images.items()}
-    dataset = {TARGET: config["dataset"][TARGET], "files": files, "haze": config["dataset"].get("haze", 0)}
+    dataset = {key: value for key, value in config["dataset"].items() if key in (TARGET, *_DATASET_KEYS)}
+    dataset["files"] = files
     runtime = dict(config["runtime"])
     if len(images) == 1 and runtime.get("workers") is None:  # Starting another process would only add time.
         runtime |= {"workers": 1, "overlap": False}
@@ -85,7 +87,7 @@ def predictions(request: SweepConfig, images: Mapping[str, Path], runner: Runner
     """Run the request's points on these images, and yield the predictions point by point.
 
     Args:
-        request: The points to run. Of the `dataset` keys, only `dataset.haze` may be set.
+        request: The points to run. Of the `dataset` keys, only `haze` and `white` may be set.
         images: The file of each input image, by name.
         runner: Runs the points.
 
@@ -93,7 +95,7 @@ def predictions(request: SweepConfig, images: Mapping[str, Path], runner: Runner
         UserError: If the request sets another `dataset` key or a launcher, or is otherwise invalid.
         PointError: If a point fails.
     """
-    others = [key for key in request.typed if key.startswith("dataset.") and key != "dataset.haze"]
+    others = [key for key in request.typed if key.startswith("dataset.") and key.partition(".")[2] not in _DATASET_KEYS]
     if any(point["choices"]["dataset"] != "given_images" for point in request.points):
         others.insert(0, "dataset")
     if others:

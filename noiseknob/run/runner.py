@@ -16,9 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from noiseknob.analysis.rows import grouped
 from noiseknob.errors import NotFinite, UserError, error_summary
 from noiseknob.files import digest, write
 from noiseknob.plugins.secrets import redact
+from noiseknob.run.backends import SavedBackend
 from noiseknob.run.controls import ControlSearch
 from noiseknob.run.gallery import save_gallery
 from noiseknob.run.keys import keys_of
@@ -194,6 +196,8 @@ class PointRun:
                     on_item()
 
                 self._score_items(take)
+                if point.evaluator.check_scores:
+                    point.evaluator.check_scores(writer.columns())
                 self._search_controls(search)
                 self._try_compile()
                 writer.finish(
@@ -298,21 +302,25 @@ class DataCheck:
     """
 
     def __init__(self, points: Sequence[Point]) -> None:
-        self._work = dict.fromkeys((point.items, point.reads_truth) for point in points if point.dataset.check)
+        self._points = grouped((point for point in points if point.dataset.check), lambda point: id(point.items))
         self._error: UserError | None = None
         self._stopped = False
         self._thread = threading.Thread(target=self._read, daemon=True)
 
     def _read(self) -> None:
-        """Read every input and ground truth, and keep the first error."""
+        """Read every input, ground truth and saved prediction, and keep the first error."""
         try:
-            for items, with_truth in self._work:
-                for id_ in items.ids:
+            for points in self._points:
+                truths = {point.evaluator: point.truth for point in points if point.reads_truth}
+                saved = {point.backend for point in points if isinstance(point.backend, SavedBackend)}
+                for id_ in points[0].items.ids:
                     if self._stopped:
                         return
-                    items.dataset.input(id_)
-                    if with_truth:
-                        items.dataset.truth(id_)
+                    source = points[0].dataset.input(id_)
+                    for read_truth in truths.values():
+                        read_truth(id_)
+                    for backend in saved:
+                        backend.read(id_, source)
         except UserError as error:
             self._error = error
         except Exception:  # A bug in a user's data set. The worker that reads the item reports it.

@@ -28,7 +28,7 @@ def command(import_paths: Sequence[str]) -> Iterator[Runner]:
 @contextlib.contextmanager
 def call(import_paths: Sequence[str]) -> Iterator[Runner]:
     """Give a call from Python the shared runner, and leave the caller's process as it was."""
-    with _lock, _process_restored(), user_modules(import_paths):
+    with _lock, process_restored(), user_modules(import_paths):
         if os.getpid() not in _runners:
             _runners[os.getpid()] = Runner()
             Finalize(None, _close, exitpriority=0)  # It runs at exit, before multiprocessing waits for its children.
@@ -52,7 +52,7 @@ def _close() -> None:
 
 
 @contextlib.contextmanager
-def _process_restored() -> Iterator[None]:
+def process_restored() -> Iterator[None]:
     """Restore `sys.path`, the environment, the warning filters and torch's CPU generator after the block."""
     path, environment = list(sys.path), dict(os.environ)
     torch = sys.modules.get("torch")  # Building a network draws its initial weights from the global generator.

@@ -1,20 +1,23 @@
 """A worker runs the stages on one batch of items after another: encode, sample, decode, merge and score."""
 
+import contextlib
 import copy
 import gc
 import json
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from noiseknob.errors import PointError, UserError
+from noiseknob.errors import PointError, UserError, user_location
 from noiseknob.files import changed_error, digest
 from noiseknob.plugins.members import is_builtin
 from noiseknob.processes import keep_freed_memory
@@ -36,8 +39,8 @@ from noiseknob.store import codec
 from noiseknob.store.cache import Cache, EvaluatorCache, PointStore
 from noiseknob.store.keys import Item, Sample, sample_key, score_key
 from noiseknob.sweeps.writer import ItemResult
-from noiseknob.tasks.base import Merged
 from noiseknob.tasks.evaluator import Case, ItemScores
+from noiseknob.tasks.prediction import Prediction
 
 if TYPE_CHECKING:
     from noiseknob.run.engine import Engine
@@ -57,11 +60,11 @@ def stored_result(point: Point, store: PointStore, item: Item) -> ItemResult | N
     if (scores := stored_scores(point, store, item)) is None:
         return None
     prediction = store[_stages(point)[-1].name].get(sample_key(Sample(item, point.selection.haze)))
-    return None if prediction is None else _item_result(point, item, prediction, scores)
+    return None if prediction is None else _item_result(item, prediction, scores)
 
 
-def _item_result(point: Point, item: Item, prediction: bytes, scores: bytes) -> ItemResult:
-    output, confidence = codec.split_merged(prediction) if point.sampler.ensemble > 1 else (prediction, b"{}")
+def _item_result(item: Item, prediction: bytes, scores: bytes) -> ItemResult:
+    output, confidence = codec.split_prediction(prediction)
     return ItemResult(item, output, scores, confidence)
 
 
@@ -69,25 +72,53 @@ def _stages(point: Point) -> list[Stage]:
     """Return the stages from an input to a prediction."""
     if point.sampler.ensemble == 1:
         return list(point.backend.stages)
-    return [*point.backend.stages, Stage("ensembles", "merged", _merge, needs=partial(_members, point))]
+    # Compact outputs lack what a merge needs, so the merge then takes the place of the stage that stores them.
+    stages = point.backend.stages[:-1] if point.compacts else point.backend.stages
+    return [*stages, Stage("ensembles", "merged", _merge, needs=partial(_members, point))]
 
 
 def _members(point: Point, first: Sample) -> list[Sample]:
     return [first._replace(number=first.number + n) for n in range(point.sampler.ensemble)]
 
 
-def _merge(batch: "Batch", firsts: Sequence[Sample], outputs: Results) -> Iterator[Results]:
+def _merge(batch: "Batch", firsts: Sequence[Sample], previous: Results) -> Iterator[Results]:
     """Merge the outputs of each ensemble's members into one prediction. Members that were blanked have no vote."""
     point, predictions = batch.point, {}
+    members = [member for first in firsts for member in _members(point, first)]
+    if point.compacts:
+        made = chain.from_iterable(point.backend.outputs(batch, members, previous))
+        outputs = (None if output is None else batch.checked_output(output) for _, output in made)
+        batch.reply.work[point.backend.stages[-1].counter] += len(members)
+    else:
+        outputs = (codec.unpack(previous[member]) if previous[member] else None for member in members)
     for first in firsts:
-        members = [outputs[member] for member in _members(point, first) if outputs[member]]
-        if not members:
-            predictions[first] = codec.pack_merged(None, None)
-            continue
-        merged = point.task.merge(list(map(codec.unpack, members)), **point.merge_settings)
-        output, confidence = merged if isinstance(merged, Merged) else (merged, None)
-        predictions[first] = codec.pack_merged(batch.checked_output(output, "its task's merge()"), confidence)
+        voters = (output for output in islice(outputs, point.sampler.ensemble) if output is not None)
+        predictions[first] = batch.pack(_merged(point, voters), "its task's merge()")
     yield predictions
+
+
+def _merged(point: Point, outputs: Iterator[NDArray[Any]]) -> NDArray[Any] | Prediction | None:
+    """Return the task's merge of these outputs, or None if there are none."""
+    if (first := next(outputs, None)) is None:
+        return None
+    if not point.task.implements("compact"):
+        return point.task.merge([first, *outputs], **point.merge_settings)
+    with _output_errors(point, "its decode()"):
+        merged = point.task.merge(chain([first], outputs), **point.merge_settings)
+    deque(outputs, maxlen=0)  # Members that the merge did not take must not go to the next item.
+    return merged
+
+
+@contextlib.contextmanager
+def _output_errors(point: Point, source: str) -> Iterator[None]:
+    """Convert a task's ValueError, which describes a valid output, into a UserError."""
+    try:
+        yield
+    except ValueError as wanted:
+        if user_location(wanted) and is_builtin(type(point.task).__module__):  # It comes from the model's own code.
+            raise
+        what = "the files under model.root must hold" if point.is_saved else f"{source} must return"
+        raise UserError(f"the model gives {point.task.name}, so {what} {wanted}") from None
 
 
 def _predictions_to_score(point: Point, item: Item) -> list[Sample]:
@@ -161,23 +192,32 @@ class Batch:
             return self._truths.pop(item)
         if not self.point.evaluator.reads_truth:
             raise UserError("the evaluator has reads_truth=False, but reads case.truth; set it to True")
-        truth = self.point.dataset.truth(item.id)
+        truth = self.point.truth(item.id)
         if item.truth_hash is not None and self.point.dataset.truth_hash(item.id) != item.truth_hash:
             raise changed_error(f"the truth of {item.id}")
         return truth
 
     def checked_output(self, output: Any, source: str = "its decode()") -> NDArray[Any]:
-        array, task = np.asarray(output), self.point.task
-        try:
+        array = np.asarray(output)
+        with _output_errors(self.point, source):
             if array.dtype.hasobject:
                 raise ValueError("an array of numbers")
-            task.check_output(array)
-        except ValueError as wanted:
-            raise UserError(f"the model gives {task.name}, so {source} must return {wanted}") from None
+            self.point.task.check_output(array)
         return array
 
-    def pack(self, output: Any) -> bytes:
-        return codec.pack(None if output is None else self.checked_output(output))
+    def prediction(self, output: Any, source: str = "its decode()") -> Prediction:
+        """Check an output, and return the part of it that is stored and scored."""
+        if isinstance(output, Prediction):
+            return output._replace(output=self.checked_output(output.output, source))
+        array = self.checked_output(output, source)
+        with _output_errors(self.point, source):
+            return self.point.task.compact(array) if self.point.compacts else Prediction(array)
+
+    def pack(self, output: Any, source: str = "its decode()") -> bytes:
+        if output is None:
+            return codec.pack(None)
+        array, confidence = self.prediction(output, source)
+        return codec.pack_prediction(codec.pack(array, self.point.task.holds_ids), confidence)
 
     def record_time(self, samples: int, seconds: float) -> None:
         self.reply.work.update(timed=samples, sampling_ms=round(1000 * seconds))
@@ -213,7 +253,6 @@ class Worker:
         request.job, remember = self._job
         point = self.components.point(request.job.config)
         batch, haze = Batch(self, request, point, remember), point.selection.haze
-        up_to_samples = _up_to_samples(point)
         match request:
             case ScoreItems(job, items):
                 batch.scores = {item: found for item in items if (found := stored_scores(point, job.store, item))}
@@ -222,10 +261,10 @@ class Worker:
                 batch.look_up(_stages(point), [*(Sample(item, haze) for item in batch.scores), *to_score])
                 batch.read_ahead(unscored)
             case ScoreControls(_, items):
-                batch.look_up(up_to_samples, [Sample(item, haze) for item in items])
+                batch.look_up(_up_to_samples(point), [Sample(item, haze) for item in items])
                 batch.read_ahead(items)
             case TryCompile(_, item):
-                batch.look_up(up_to_samples[:-1], [Sample(item, haze)])
+                batch.look_up(_up_to_samples(point)[:-1], [Sample(item, haze)])
         return batch
 
     def run(self, batch: Batch) -> Reply:
@@ -319,13 +358,16 @@ def _score_items(
     point, evaluator, haze = batch.point, batch.point.evaluator, batch.point.selection.haze
     unscored = [item for item in items if item not in batch.scores]
     packed = {
-        item: [_item_result(point, item, predictions[s], b"").output for s in _predictions_to_score(point, item)]
+        item: [codec.split_prediction(predictions[sample]) for sample in _predictions_to_score(point, item)]
         for item in unscored
     }
-    shown = [item for item in unscored if all(packed[item])]  # The model blanked the others.
+    shown = [item for item in unscored if all(output for output, _ in packed[item])]  # The model blanked the others.
 
     def case(item: Item) -> Case:
-        return batch.case(item, list(map(codec.unpack, packed[item])))
+        outputs, confidences = zip(*packed[item], strict=True)
+        case = batch.case(item, list(map(codec.unpack, outputs)))
+        case.confidence = codec.unpack_confidence(confidences[0])
+        return case
 
     if evaluator.score_batch and shown:
         returned = evaluator.score_batch(list(map(case, shown)))
@@ -342,7 +384,7 @@ def _score_items(
     writer.put(batch.job.store["scores"], {score_key(item, haze): row for item, row in scores.items()})
     batch.reply.work["scored"] += len(scores)
     scores |= batch.scores
-    return [_item_result(point, item, predictions[Sample(item, haze)], scores[item]) for item in items]
+    return [_item_result(item, predictions[Sample(item, haze)], scores[item]) for item in items]
 
 
 def _checked_scores(point: Point, row: Any) -> ItemScores:
@@ -353,7 +395,9 @@ def _checked_scores(point: Point, row: Any) -> ItemScores:
     needed = [*columns, *(["features"] if point.evaluator.score_set else [])]
     if absent := [column for column in needed if column not in row]:
         raise PointError(f"the evaluator's score() returned no `{absent[0]}`, which its metrics need")
-    checked = dict(row) | {c: None for c in columns if row[c] is None or not math.isfinite(row[c])}
+    checked = dict(row) | {
+        c: None for c in columns if row[c] is None or not np.isfinite(np.asarray(row[c], float)).all()
+    }
     if point.evaluator.score_set:
         usable = row["features"] is not None and np.isfinite(np.asarray(row["features"])).all()
         checked["features"] = codec.vector_to_text(row["features"]) if usable else None
@@ -375,7 +419,7 @@ def _score_controls(
                 scores[item].append(codec.to_json({"blanked": 1}))
                 continue
             case = copy.copy(template)
-            case.output = batch.checked_output(output)
+            case.output, case.confidence = batch.prediction(output)
             case.outputs = [case.output]
             scores[item].append(codec.to_json(_checked_scores(point, point.evaluator.score(case))))
     batch.job.store.watch.check(weights_only=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from noiseknob.stats.metrics import Floats, Metric
+from noiseknob.stats.metrics import Floats, Metric, is_scored
 
 RESAMPLES = 2000
 _DRAWS_AT_ONCE = 2**21  # How many draw counts are converted to floats at a time.
@@ -81,7 +81,10 @@ def resampled_sums(terms: Floats) -> Floats:
     """Return `terms.sum(0)` for each bootstrap resample of the first axis, with the shape (RESAMPLES, ...)."""
     flat, rows = terms.reshape(len(terms), -1), max(1, min(250, _DRAWS_AT_ONCE // len(terms)))
     draws = _draw_counts(len(terms))
-    sums = np.concatenate([draws[start : start + rows] @ flat for start in range(0, RESAMPLES, rows)])
+    used = flat.any(0)  # Many classes occur in no item.
+    flat, sums = flat[:, used], np.zeros((RESAMPLES, flat.shape[1]))
+    for start in range(0, RESAMPLES, rows):
+        sums[start : start + rows, used] = draws[start : start + rows] @ flat
     return sums.reshape(RESAMPLES, *terms.shape[1:])
 
 
@@ -100,6 +103,34 @@ def bootstrap(statistic: Statistic, terms: Floats) -> Interval:
     return percentile_interval(float(statistic(terms.sum(0))), resampled, len(terms))
 
 
+def _jackknife_error(statistic: Statistic, terms: Floats) -> Floats:
+    """Return the statistic's standard error from leaving out one unit at a time, on the scale of a bootstrap's."""
+    values = statistic(terms.sum(0) - terms)
+    spread = np.nansum((values - np.nanmean(values, 0)) ** 2, 0)
+    return np.sqrt(spread) * (len(terms) - 1) / len(terms)
+
+
+def _widened(interval: Interval, z: float, error: float) -> Interval:
+    """Return an interval that reaches at least `z` standard errors to each side of its value."""
+    if math.isnan(interval.low):
+        return interval
+    margin = expanded_quantile(z, interval.units) * error
+    return interval._replace(
+        low=min(interval.low, interval.value - margin), high=max(interval.high, interval.value + margin)
+    )
+
+
+def _metric_bootstrap(metric: Metric, statistic: Statistic, terms: Floats) -> Interval:
+    """Return `bootstrap`, widened for a mean of ratios to the jackknife's interval.
+
+    A bootstrap underrates the error of a class that occurs in few units, and such a class weighs as much as any other.
+    """
+    interval = bootstrap(statistic, terms)
+    if not metric.mean_of_ratios or math.isnan(interval.low):
+        return interval
+    return _widened(interval, _Z_95, float(_jackknife_error(statistic, terms)))
+
+
 def _as_difference(statistic: Statistic, terms: Floats, baseline: Floats) -> tuple[Statistic, Floats]:
     """Return the statistic and the terms with which `bootstrap` gives the paired difference from the baseline."""
 
@@ -111,15 +142,12 @@ def _as_difference(statistic: Statistic, terms: Floats, baseline: Floats) -> tup
     return difference, np.stack([baseline, terms - baseline], -1)
 
 
-def paired_bootstrap(statistic: Statistic, terms: Floats, baseline: Floats) -> Interval:
-    """Return the interval of the difference from the baseline, with the same units drawn on both sides."""
-    return bootstrap(*_as_difference(statistic, terms, baseline))
-
-
 def _sum_by_group(terms: Floats, groups: NDArray[np.intp], scored: NDArray[np.bool_]) -> Floats:
-    """Return the terms of the `scored` items, summed within each group that has any, with the shape (groups, 2)."""
+    """Return the terms of the `scored` items, summed within each group that has any, with a row for each group."""
     names, index = np.unique(groups[scored], return_inverse=True)
-    sums = np.zeros((len(names), 2))
+    if len(names) == len(index):  # Each item is its own group.
+        return terms[np.flatnonzero(scored)[np.argsort(index)]]
+    sums = np.zeros((len(names), *terms.shape[1:]))
     np.add.at(sums, index, terms[scored])
     return sums
 
@@ -129,7 +157,7 @@ def metric_interval(metric: Metric, terms: Floats, groups: NDArray[np.intp]) -> 
 
     Items of one group, such as a prompt's images or one input under several seeds, are resampled together.
     """
-    return bootstrap(metric.ratio, _sum_by_group(terms, groups, ~np.isnan(terms[:, 0])))
+    return _metric_bootstrap(metric, metric.ratio, _sum_by_group(terms, groups, is_scored(terms)))
 
 
 def metric_difference(metric: Metric, terms: Floats, baseline: Floats, groups: NDArray[np.intp]) -> Interval:
@@ -137,8 +165,40 @@ def metric_difference(metric: Metric, terms: Floats, baseline: Floats, groups: N
 
     An item that has no score on one side is left out of both. Items of one group are resampled together.
     """
-    scored = ~np.isnan(terms[:, 0] + baseline[:, 0])
-    return paired_bootstrap(metric.ratio, _sum_by_group(terms, groups, scored), _sum_by_group(baseline, groups, scored))
+    scored = is_scored(terms) & is_scored(baseline)
+    if not scored.any():
+        return NO_INTERVAL
+    sides = (_sum_by_group(side, groups, scored) for side in (terms, baseline))
+    return _metric_bootstrap(metric, *_as_difference(metric.ratio, *sides))
+
+
+class ClassBootstrap:
+    """A metric's value for each class, and its values in the resamples of the `scored` items.
+
+    Args:
+        metric: A metric whose columns hold a list with an entry for each class.
+        terms: Its `Metric.terms`.
+        groups: Each item's group number.
+        scored: Which items count.
+    """
+
+    def __init__(self, metric: Metric, terms: Floats, groups: NDArray[np.intp], scored: NDArray[np.bool_]) -> None:
+        by_group = _sum_by_group(terms, groups, scored)
+        self._occurs = by_group[..., 1] != 0  # (groups, classes).
+        self._values, self._resampled = metric.ratios(by_group.sum(0)), metric.ratios(resampled_sums(by_group))
+
+    def intervals(self) -> list[Interval]:
+        """Return each class's value with its interval. Its units are the groups in which the class occurs."""
+        return _class_intervals(self._values, self._resampled, self._occurs)
+
+    def differences(self, baseline: "ClassBootstrap") -> list[Interval]:
+        """Return each class's paired difference from a baseline that has the same `scored` items."""
+        occurs = self._occurs | baseline._occurs
+        return _class_intervals(self._values - baseline._values, self._resampled - baseline._resampled, occurs)
+
+
+def _class_intervals(values: Floats, resampled: Floats, occurs: NDArray[np.bool_]) -> list[Interval]:
+    return list(map(percentile_interval, values.tolist(), resampled.T, occurs.sum(0).tolist()))
 
 
 def simultaneous_differences(
@@ -166,14 +226,9 @@ def simultaneous_differences(
     z = NormalDist().inv_cdf(1 - alpha / 2 / len(pairs))  # Bonferroni's quantile is an upper bound.
     if alpha * RESAMPLES >= 20:  # Enough resamples lie in the tail to estimate the quantile.
         z = min(z, float(np.quantile(largest, 1 - alpha)))
-
-    def widened(single: Interval, deviation: float) -> Interval:
-        if math.isnan(single.low):
-            return single
-        margin = expanded_quantile(z, single.units) * deviation
-        return single._replace(low=min(single.low, single.value - margin), high=max(single.high, single.value + margin))
-
-    return [widened(single, deviation) for single, deviation in zip(singles, deviations.tolist(), strict=True)]
+    if metric.mean_of_ratios:
+        deviations = np.maximum(deviations, _jackknife_error(difference, terms))
+    return [_widened(single, z, deviation) for single, deviation in zip(singles, deviations.tolist(), strict=True)]
 
 
 def detectable_gain(single: Interval, band: Interval | None = None) -> float:

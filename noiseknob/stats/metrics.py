@@ -1,7 +1,8 @@
 """Metrics as data. Most are ratios of sums over items, so that they can be pooled and resampled."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,12 @@ class Metric:
         if_empty: The value where the denominator is 0. None gives NaN.
         digits: The decimal places shown in tables. results.csv keeps full precision.
         over_set: True for a `SetMetric`, which has no columns or terms.
+        mean_of_ratios: If true, each column holds a list with a number for each class. The metric is the mean of the
+            classes' ratios, over the classes that occur.
+        occurs_in: For a mean of ratios, the columns that are above 0 for a class that occurs. By default a class occurs
+            if its denominator is not 0.
+        absolute: If true, the numerator's columns hold a list with a number for each bin. Each bin is summed over the
+            items, and the numerator is the total of their absolute values.
 
     Examples:
         >>> rmse = Metric("rmse", higher_is_better=False)
@@ -41,31 +48,80 @@ class Metric:
     if_empty: float | None = None
     digits: int = 3
     over_set: bool = False
+    mean_of_ratios: bool = False
+    occurs_in: Sequence[str] = field(default_factory=list)
+    absolute: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "occurs_in", list(self.occurs_in))  # As it is read back from sweep.json.
+        if self.absolute and self.occurs_in:
+            raise ValueError(f"the metric {self.name} has both `absolute` and `occurs_in`; remove one")
 
     def columns(self) -> list[str]:
         """Return the names of the per-item columns that the metric reads."""
-        return [] if self.over_set else [*(self.numerator or [self.name]), *self.denominator]
+        return [] if self.over_set else [*(self.numerator or [self.name]), *self.denominator, *self.occurs_in]
 
     def terms(self, columns: Mapping[str, Floats]) -> Floats:
-        """Return each item's numerator and denominator, with the shape (..., 2). Both are NaN for an unscored item."""
-        weights = self.numerator or {self.name: 1}
-        numerator = np.sum([weight * columns[name] for name, weight in weights.items()], 0)
-        if self.denominator:
-            denominator = np.sum([weight * columns[name] for name, weight in self.denominator.items()], 0)
-        else:
-            denominator = np.ones_like(numerator)
-        terms = np.stack([numerator, denominator], -1).astype(np.float64)
-        terms[np.isnan(numerator + denominator)] = np.nan
-        return terms
+        """Return what each item adds to the metric's sums, with the shape (items, terms) or (items, classes, terms).
+
+        The terms are the numerator and the denominator. They are followed by the total of `occurs_in`, or by the
+        further bins of an absolute numerator. All are NaN for an unscored item.
+        """
+        numerator = _weighted_sum(columns, self.numerator or {self.name: 1})
+        if not self.absolute or numerator.ndim == 1:
+            numerator = numerator[..., None]
+        denominator = _weighted_sum(columns, self.denominator) if self.denominator else np.ones(numerator.shape[:-1])
+        parts = [numerator[..., :1], denominator[..., None], numerator[..., 1:]]
+        if self.occurs_in:
+            parts.append(_weighted_sum(columns, dict.fromkeys(self.occurs_in, 1))[..., None])
+        terms = np.concatenate(parts, -1, dtype=np.float64)
+        terms[np.isnan(terms).any(tuple(range(1, terms.ndim)))] = np.nan
+        return terms[:, None] if self.mean_of_ratios and terms.ndim == 2 else terms  # No item had a list.
+
+    def ratios(self, sums: Floats) -> Floats:
+        """Return the scaled ratio for summed terms, for each class if there are classes."""
+        numerator, denominator = sums[..., 0], sums[..., 1]
+        if self.absolute:
+            numerator = np.abs(numerator) + np.abs(sums[..., 2:]).sum(-1)
+        result = np.full(sums.shape[:-1], np.nan if self.if_empty is None else self.if_empty, np.float64)
+        return np.divide(self.scale * numerator, denominator, out=result, where=denominator != 0)
 
     def ratio(self, sums: Floats) -> Floats:
-        """Return the metric, given summed terms with the shape (..., 2)."""
-        result = np.full(sums.shape[:-1], np.nan if self.if_empty is None else self.if_empty, np.float64)
-        return np.divide(self.scale * sums[..., 0], sums[..., 1], out=result, where=sums[..., 1] != 0)
+        """Return the metric for summed terms, which may have any leading axes."""
+        if not self.mean_of_ratios:
+            return self.ratios(sums)
+        occurs = sums[..., 2 if self.occurs_in else 1] != 0
+        with np.errstate(invalid="ignore"):
+            return np.where(occurs, self.ratios(sums), 0).sum(-1) / occurs.sum(-1)
 
     def value(self, columns: Mapping[str, Floats]) -> float:
-        """Return the metric over all scored items, given each column as an array with the shape (items,)."""
+        """Return the metric over all scored items, given each column as an array with a row for each item."""
         return float(self.ratio(np.nansum(self.terms(columns), 0)))
+
+
+def _weighted_sum(columns: Mapping[str, Floats], weights: Mapping[str, float]) -> Floats:
+    return np.asarray(sum(weight * columns[name] for name, weight in weights.items()))
+
+
+def is_scored(terms: Floats) -> NDArray[np.bool_]:
+    """Return whether each item has a score, given its `Metric.terms`."""
+    return ~np.isnan(terms.reshape(len(terms), -1)[:, 0])
+
+
+class Columns(dict[str, Floats]):
+    """Collects the items' scores as one array for each column, with a row for each item. A missing score is NaN."""
+
+    def __init__(self, items: int, names: Sequence[str] = ()) -> None:
+        super().__init__({name: np.full(items, np.nan) for name in names})
+        self._items = items
+
+    def set(self, name: str, row: int, value: float | list[Any] | None) -> None:
+        """Set an item's number, or its list of numbers. Raise ValueError if other items' lists have another length."""
+        if name not in self:
+            self[name] = np.full(self._items, np.nan)
+        if isinstance(value, list) and self[name].ndim == 1:
+            self[name] = np.full((self._items, *np.shape(value)), np.nan)
+        self[name][row] = value
 
 
 @dataclass(frozen=True)

@@ -8,45 +8,87 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from safetensors.numpy import load, save
 
+from noiseknob.datasets.images import colour_ids, smallest_id_image
 from noiseknob.stats.metrics import SetScore
+from noiseknob.tasks.prediction import Confidence, PixelConfidence
+
+_PNG_SIGNATURE = b"\x89PNG"
 
 
-def pack(output: NDArray[Any] | None) -> bytes:
-    """Return an array as PNG if it is 8-bit grey or RGB, and otherwise as .npy. None, a blanked image, gives `b""`."""
+def _png(image: Image.Image, **text: str) -> bytes:
+    file, chunks = io.BytesIO(), PngImagePlugin.PngInfo()
+    for name, value in text.items():
+        chunks.add_text(name, value)
+    image.save(file, "PNG", compress_level=3 if image.mode != "I;16" else 1, pnginfo=chunks)
+    return file.getvalue()
+
+
+def _open_png(content: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(content), formats=["PNG"])
+
+
+def pack(output: NDArray[Any] | None, holds_ids: bool = False) -> bytes:
+    """Return an array as PNG if it is 8-bit grey or RGB, and otherwise as .npy. None, a blanked image, gives `b""`.
+
+    With `holds_ids`, a map of other integers is a PNG too: grey of 8 or 16 bits, or else in COCO's colours. The PNG
+    records the array's dtype.
+    """
     if output is None:
         return b""
-    file = io.BytesIO()
     if output.dtype == np.uint8 and output.ndim >= 2 and output.shape[2:] in ((), (3,)):
-        Image.fromarray(output).save(file, "PNG", compress_level=3)
-    else:
-        np.save(file, output, allow_pickle=False)
+        return _png(Image.fromarray(output))
+    if holds_ids and (image := smallest_id_image(output)):
+        return _png(image, dtype=output.dtype.str)
+    file = io.BytesIO()
+    np.save(file, output, allow_pickle=False)
     return file.getvalue()
 
 
 def suffix(content: bytes) -> str:
     """Return the file extension for a packed array: `.png` or `.npy`."""
-    return ".png" if content.startswith(b"\x89PNG") else ".npy"
+    return ".png" if content.startswith(_PNG_SIGNATURE) else ".npy"
 
 
 def unpack(content: bytes) -> NDArray[Any]:
     """Return the array that `pack` encoded. `content` must not be empty."""
-    if suffix(content) == ".png":
-        return np.asarray(Image.open(io.BytesIO(content), formats=["PNG"]))
-    return np.load(io.BytesIO(content), allow_pickle=False)
+    if suffix(content) == ".npy":
+        return np.load(io.BytesIO(content), allow_pickle=False)
+    image = _open_png(content)
+    return colour_ids(image).astype(image.info["dtype"]) if "dtype" in image.info else np.asarray(image)
 
 
-def pack_merged(output: NDArray[Any] | None, confidence: Mapping[int, float] | None) -> bytes:
-    """Pack an ensemble's prediction: a line of JSON with the confidences, and then the packed array."""
-    return to_json(confidence or {}) + b"\n" + pack(output)
+def pack_prediction(output: bytes, confidence: Confidence) -> bytes:
+    """Return a packed output with its confidence in front.
+
+    That is a line of JSON for the confidence of each label. For that of each pixel it is a line with the length of a
+    PNG, and then that PNG.
+    """
+    if isinstance(confidence, PixelConfidence):
+        png = _png(Image.fromarray(confidence.levels), classes=json.dumps(confidence.classes))
+        return b"%d\n" % len(png) + png + output
+    return to_json(confidence) + b"\n" + output if confidence else output
 
 
-def split_merged(content: bytes) -> tuple[bytes, bytes]:
-    """Return the packed array and the JSON of the confidences."""
-    confidence, _, output = content.partition(b"\n")
-    return output, confidence
+def split_prediction(content: bytes) -> tuple[bytes, bytes]:
+    """Return the packed output and the packed confidence that `pack_prediction` joined."""
+    if content.startswith(b"{"):
+        confidence, _, output = content.partition(b"\n")
+        return output, confidence
+    if content[:1].isdigit():
+        length, _, rest = content.partition(b"\n")
+        return rest[int(length) :], rest[: int(length)]
+    return content, b"{}"
+
+
+def unpack_confidence(content: bytes) -> Confidence:
+    """Return the confidence that `split_prediction` split off."""
+    if content.startswith(_PNG_SIGNATURE):
+        image = _open_png(content)
+        return PixelConfidence(np.asarray(image, np.uint16), json.loads(image.info["classes"]))
+    return {int(id_): share for id_, share in json.loads(content).items()}
 
 
 def to_json(value: Any) -> bytes:

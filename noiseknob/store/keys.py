@@ -22,6 +22,7 @@ class Item(NamedTuple):
     id: str
     input_hash: str
     truth_hash: str | None  # None if the evaluator does not read the ground truth.
+    saved_hash: str | None = None  # The hash of its prediction, if the model reads that from a file.
 
 
 class Sample(NamedTuple):
@@ -38,11 +39,12 @@ def encoding_key(sample: Sample) -> str:
 
 def sample_key(sample: Sample) -> str:
     """Return the key of a sample, of its output, and of the ensemble that starts with it. The id seeds its noise."""
-    return digest([sample.item.id, sample.item.input_hash, sample.haze, *([sample.number] if sample.number else [])])
+    item = sample.item
+    return digest([item.id, item.input_hash, sample.haze, *filter(None, [sample.number, item.saved_hash])])
 
 
 def score_key(item: Item, haze: float) -> str:
-    return digest([item.id, item.input_hash, haze, item.truth_hash])
+    return digest([item.id, item.input_hash, haze, item.truth_hash, *filter(None, [item.saved_hash])])
 
 
 def set_score_key(features: Any, reference: Any) -> str:

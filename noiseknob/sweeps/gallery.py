@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from noiseknob.datasets.base import Picture
-from noiseknob.datasets.selection import SELECTION_KEYS
+from noiseknob.datasets.selection import SAME_DATA_KEYS
 from noiseknob.files import atomic, digest
 from noiseknob.store.codec import pack, to_json, unpack
 from noiseknob.sweeps.results import reading
 from noiseknob.sweeps.sweep import PointSpec, Sweep
-from noiseknob.tasks.drawing import Panel, Region
+from noiseknob.tasks.drawing import ColourBar, Panel, Region
 
 MAX_THUMBNAILS = 160
 SIDE = 384  # The longer side of a thumbnail.
@@ -50,7 +50,10 @@ class SavedView(NamedTuple):
 
 def dataset_hash(point: PointSpec) -> str:
     """Return a hash of the point's data set, without the keys that select items or add haze."""
-    return digest({key: value for key, value in point.config["dataset"].items() if key not in SELECTION_KEYS})
+    spec = {key: value for key, value in point.config["dataset"].items() if key not in SAME_DATA_KEYS}
+    if not point.other_truth_kind:
+        spec.pop("truth_kind", None)
+    return digest(spec)
 
 
 def write_gallery(sweep: Sweep, thumbnails: Iterable[Thumbnail], views: Iterable[SavedView]) -> None:
@@ -67,7 +70,9 @@ def write_gallery(sweep: Sweep, thumbnails: Iterable[Thumbnail], views: Iterable
         for number, view in enumerate(views):
             for position, panel in enumerate(view.panels):
                 archive.writestr(f"{number}.{position}.panel", pack(panel.pixels))
-            panels = [(panel.name, panel.caption, panel.regions) for panel in view.panels]
+            panels = [
+                (panel.name, panel.caption, panel.regions, panel.legend, panel.colour_bar) for panel in view.panels
+            ]
             view_index.append(view._asdict() | {"panels": panels})
         archive.writestr("index.json", json.dumps(index))
         archive.writestr("views.json", to_json(view_index))
@@ -99,8 +104,9 @@ def read_views(sweep: Sweep, point: PointSpec) -> dict[str, SavedView]:
             if entry["point"] != point.name:
                 continue
             panels = []
-            for position, (name, caption, regions) in enumerate(entry["panels"]):
+            for position, (name, caption, regions, legend, bar) in enumerate(entry["panels"]):
                 pixels = unpack(archive.read(f"{number}.{position}.panel"))
-                panels.append(Panel(name, caption, pixels, regions and [Region(*region) for region in regions]))
+                regions = regions and [Region(*region) for region in regions]
+                panels.append(Panel(name, caption, pixels, regions, legend, bar and ColourBar(*bar)))
             views[entry["id"]] = SavedView(**entry | {"panels": panels})
     return views

@@ -4,22 +4,22 @@ import contextlib
 import json
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
 from noiseknob.errors import UserError
-from noiseknob.files import read_json
-from noiseknob.stats.metrics import Floats, SetScore
-from noiseknob.store.codec import unpack, unpack_set_scores
+from noiseknob.files import read_json, stamp
+from noiseknob.stats.metrics import Columns, Floats, SetScore
+from noiseknob.store.codec import unpack, unpack_confidence, unpack_set_scores
 from noiseknob.sweeps.sweep import PointSpec, Sweep
+from noiseknob.tasks.prediction import Confidence
 
 COMPILE_WORKS = "works"  # The `compile` entry of point.json. Any other text is the cause of a failure.
 _DESCRIPTIVE_COLUMNS = ("id", "group", "category", "image_id", "file", "judge")
@@ -40,7 +40,7 @@ class Scores:
 
     Attributes:
         described: The columns that describe an item, such as `id`, `category` and `file`.
-        columns: The numeric columns. A missing number is NaN.
+        columns: The numeric columns, with NaN for a missing number. Those of lists have further axes.
     """
 
     described: dict[str, list[Any]]
@@ -56,6 +56,26 @@ class Scores:
         return [group or id_ for group, id_ in zip(self.described["group"], self.ids, strict=True)]
 
 
+def parse_scores(lines: Iterable[str | bytes], point: PointSpec) -> Scores:
+    """Return the lines of a point's `scores.jsonl` as columns."""
+    columns = Columns(point.items, [column for metric in point.metrics for column in metric.columns()])
+    may_be_lists = {*columns, *(column for metric in point.class_metrics for column in metric.columns())}
+    described: dict[str, list[Any]] = {key: [] for key in _DESCRIPTIVE_COLUMNS}
+    for number, line in zip(range(point.items), lines, strict=True):
+        row = json.loads(line)
+        for key, values in described.items():
+            values.append(None if key in columns else row.pop(key, None))
+        for key, value in row.items():
+            if isinstance(value, int | float) or (isinstance(value, list) and key in may_be_lists):
+                columns.set(key, number, value)
+    return Scores(described, columns)
+
+
+def confidence_file(row: int) -> str:
+    """Return the name in `predictions.zip` of the PNG that holds the confidence in each pixel of an item."""
+    return f"{row:06d}.confidence.png"
+
+
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Path]:
     """Yield `path`, and raise UserError if the block fails because that file is missing or damaged."""
@@ -65,6 +85,16 @@ def reading(path: Path) -> Iterator[Path]:
         raise UserError(
             f"{path} is missing or damaged; run the sweep's command again to remake it from the store"
         ) from error
+
+
+def _archive(path: Path) -> zipfile.ZipFile:
+    """Return a zip file, open for reading. The last few stay open, since opening one reads its whole directory."""
+    return _open_archive(path, stamp(path))
+
+
+@lru_cache(maxsize=8)
+def _open_archive(path: Path, version: tuple[int, ...]) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
 
 
 class Result:
@@ -87,22 +117,8 @@ class Result:
     @cached_property
     def scores(self) -> Scores:
         """The per-item scores."""
-        count = self.point.items
-        needed = [*(column for metric in self.point.metrics for column in metric.columns())]
-        scores = Scores(
-            {key: [] for key in _DESCRIPTIVE_COLUMNS}, {column: np.full(count, np.nan) for column in needed}
-        )
         with reading(self.folder / "scores.jsonl") as path, path.open("rb") as lines:
-            for number, line in zip(range(count), lines, strict=True):
-                row = json.loads(line)
-                for key, values in scores.described.items():
-                    values.append(None if key in scores.columns else row.pop(key, None))
-                for key, value in row.items():
-                    if isinstance(value, int | float):
-                        if key not in scores.columns:
-                            scores.columns[key] = np.full(count, np.nan)
-                        scores.columns[key][number] = value
-        return scores
+            return parse_scores(lines, self.point)
 
     @cached_property
     def set_scores(self) -> dict[str, SetScore]:
@@ -149,10 +165,19 @@ class Result:
         """Return the evaluator's details for the items at these indices, by index."""
         return self._read_json_lines("details.jsonl", rows)
 
-    def confidences(self, rows: Iterable[int]) -> dict[int, dict[int, float]]:
-        """Return each segment's share of the votes for the items at these indices. It is empty without an ensemble."""
-        lines = self._read_json_lines("confidences.jsonl", rows) if self.point.setting("sampler.ensemble") > 1 else {}
-        return {row: {int(id_): share for id_, share in line.items()} for row, line in lines.items()}
+    def confidences(self, rows: Sequence[int]) -> Iterator[Confidence]:
+        """Yield the confidence in the predictions for the items at these indices. It is empty where there is none."""
+        by_label = (
+            self._read_json_lines("confidences.jsonl", rows) if self.point.setting("sampler.ensemble") > 1 else {}
+        )
+        path = self.folder / "predictions.zip"
+        with reading(path):
+            archive = _archive(path) if path.exists() else None
+            for row in rows:
+                if archive and confidence_file(row) in archive.NameToInfo:
+                    yield unpack_confidence(archive.read(confidence_file(row)))
+                else:
+                    yield {int(id_): share for id_, share in by_label.get(row, {}).items()}
 
     def _read_json_lines(self, name: str, rows: Iterable[int]) -> dict[int, Any]:
         """Return the parsed lines at these indices of a JSON Lines file, by index."""
@@ -167,8 +192,8 @@ class Result:
             with reading(self.folder / "images"):
                 yield from (unpack((self.folder / "images" / Path(f).name).read_bytes()) if f else None for f in files)
         else:
-            with reading(self.folder / "predictions.zip") as path, zipfile.ZipFile(path) as archive:
-                yield from (unpack(archive.read(file)) if file else None for file in files)
+            with reading(self.folder / "predictions.zip") as path:
+                yield from (unpack(_archive(path).read(file)) if file else None for file in files)
 
 
 def results_of(sweep: Sweep) -> list[Result]:

@@ -60,6 +60,9 @@ class PointSpec:
         postprocessing: The keys under `evaluator` that set thresholds and merging, with their defaults.
         user_task: What reports know of a user's task, or None for a built-in one.
         tries_compile: Whether to find out if `torch.compile` works, even if all samples are stored.
+        classes: The names of the classes that its evaluator scores.
+        class_metrics: The metrics that have a value for each of those classes.
+        is_saved: Whether its predictions were made elsewhere, so that the schedule and the sampler have no effect.
     """
 
     name: str
@@ -79,6 +82,9 @@ class PointSpec:
     postprocessing: dict[str, float | None] = field(default_factory=postprocessing_defaults)
     user_task: dict[str, Any] | None = None
     tries_compile: bool = False
+    classes: list[str] = field(default_factory=list)
+    class_metrics: list[Metric] = field(default_factory=list)
+    is_saved: bool = False
 
     @cached_property
     def task(self) -> Task:
@@ -88,7 +94,13 @@ class PointSpec:
     @property
     def passes(self) -> int:
         """The number of network passes for one item: steps times ensemble size."""
-        return int(self.setting("sampler.steps") * self.setting("sampler.ensemble"))
+        return 0 if self.is_saved else int(self.setting("sampler.steps") * self.setting("sampler.ensemble"))
+
+    @property
+    def other_truth_kind(self) -> str | None:
+        """The kind of ground truth that its labels are read as, if that is not the data set's default."""
+        kind = self.setting("dataset.truth_kind")
+        return None if kind == "none" else kind
 
     def setting(self, key: str) -> Any:
         """Return the value of a key as users type it, or None if the point has no such key.
@@ -179,7 +191,8 @@ def _point_spec(entry: dict[str, Any]) -> PointSpec:
     """Build a PointSpec from its entry in `sweep.json`."""
     if not entry["name"].isalnum():
         raise TypeError(f"{entry['name']} is not a valid point name")
-    entry["metrics"] = [Metric(**metric) for metric in entry["metrics"]]
+    for key in ("metrics", "class_metrics"):
+        entry[key] = [Metric(**metric) for metric in entry.get(key, ())]
     return PointSpec(**entry)
 
 

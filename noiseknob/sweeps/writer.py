@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import uuid
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
@@ -20,10 +20,11 @@ from safetensors.numpy import save
 
 from noiseknob.errors import PointError
 from noiseknob.files import atomic, read_json, write, write_json
+from noiseknob.stats.metrics import Floats
 from noiseknob.store.codec import suffix, text_to_vector
 from noiseknob.store.keys import Item
 from noiseknob.sweeps.folder import is_made_from, move_to_replaced
-from noiseknob.sweeps.results import ControlScores
+from noiseknob.sweeps.results import ControlScores, confidence_file, parse_scores
 from noiseknob.sweeps.sweep import FORMAT, PointSpec, Sweep
 
 _PACKAGES = ("noiseknob", "torch", "diffusers", "transformers", "numpy", "pillow")
@@ -35,7 +36,7 @@ class ItemResult(NamedTuple):
     item: Item
     output: bytes  # The packed prediction. It is empty for a blanked image.
     score: bytes  # The evaluator's scores, as JSON.
-    confidence: bytes  # An ensemble's confidence in each label, as JSON.
+    confidence: bytes  # The packed confidence in the prediction.
 
 
 @cache
@@ -96,8 +97,11 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
         if any(metric.over_set for metric in self.point.metrics) and (text := score.pop("features", None)):
             self._add_features(row, text_to_vector(text))
         self._lines["details"][row] = json.dumps(score.pop("details", None), separators=(",", ":"))
+        by_pixel = suffix(result.confidence) == ".png"
+        if by_pixel:
+            self._archive.writestr(confidence_file(row), result.confidence)
         if "confidences" in self._lines:
-            self._lines["confidences"][row] = result.confidence.decode()
+            self._lines["confidences"][row] = "{}" if by_pixel else result.confidence.decode()
         self._lines["scores"][row] = json.dumps(self.describe(result.item.id) | {"file": file} | score)
 
     def _add_features(self, row: int, vector: NDArray[np.float32]) -> None:
@@ -106,6 +110,10 @@ class PointWriter(contextlib.AbstractContextManager["PointWriter"]):
         if len(vector) != self._features.shape[1]:
             raise PointError("the evaluator's score() returned `features` of different lengths; pad them to one")
         self._features[row] = vector
+
+    def columns(self) -> Mapping[str, Floats]:
+        """Return the items' scores as one array for each numeric column."""
+        return parse_scores(self._lines["scores"], self.point).columns
 
     def features(self) -> NDArray[np.float32]:
         """Return the features as (items, length), with a row of NaN for an item that has none."""

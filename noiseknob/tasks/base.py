@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,7 @@ from noiseknob.errors import UserError
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.drawing import BarChart, Example, Panel, Shape, blended, resized
 from noiseknob.tasks.evaluator import Case, ItemScores
-
-
-class Merged(NamedTuple):
-    """An ensemble's prediction, and optionally the confidence of each of its labels."""
-
-    output: NDArray[Any]
-    confidence: Mapping[int, float] | None = None
+from noiseknob.tasks.prediction import Confidence, Prediction
 
 
 @dataclass(frozen=True)
@@ -30,12 +24,12 @@ class ExportedItems:
     Attributes:
         ids: The items' ids.
         image_ids: What the data set's own JSON calls each item, or None.
-        read: Maps a range of rows to each one's value and confidences. It can be pickled.
+        read: Maps a range of rows to each one's value and confidence. It can be pickled.
     """
 
     ids: Sequence[str]
     image_ids: Sequence[Any]
-    read: Callable[[range], Iterable[tuple[Any, Mapping[int, float]]]]
+    read: Callable[[range], Iterable[tuple[Any, Confidence]]]
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return zip(self.ids, (value for value, _ in self.read(range(len(self.ids)))), strict=True)
@@ -57,6 +51,7 @@ class Task:
         bar_charts: Further charts for the report.
         truth: The kind of ground truth that is drawn and exported with the predictions.
         draws_on_input: Whether an output is shown with its input image.
+        holds_ids: Whether outputs are maps of ids, which are saved as PNGs whatever their integer type.
         loose_files: Whether predictions are saved as single files, and not in an archive.
         distance_in_percent: Whether tables show distances multiplied by 100.
     """
@@ -71,6 +66,7 @@ class Task:
     bar_charts: Sequence[BarChart] = ()
     truth: str | None = None
     draws_on_input: bool = True
+    holds_ids: ClassVar[bool] = False
     loose_files: bool = False
     distance_in_percent: ClassVar[bool] = False
 
@@ -89,8 +85,16 @@ class Task:
     def check_settings(self, settings: Mapping[str, float]) -> None:
         """Raise ValueError if a threshold or merge setting is out of range."""
 
-    def merge(self, outputs: Sequence[NDArray[Any]], *args: Any, **settings: Any) -> NDArray[Any] | Merged:
-        """Return one prediction for an ensemble's outputs. It gets `merge_settings` as keywords."""
+    def merge(self, outputs: Any, *args: Any, **settings: Any) -> NDArray[Any] | Prediction:
+        """Return one prediction for the list of an ensemble's outputs. It gets `merge_settings` as keywords."""
+        raise NotImplementedError
+
+    def compact(self, output: NDArray[Any]) -> Prediction:
+        """Return the part of a large output that is stored and scored. Raise ValueError as `check_output` does.
+
+        An evaluator that has `needs_full_output` gets the output as it is. `merge` always gets the full outputs, as an
+        iterator that decodes them one by one.
+        """
         raise NotImplementedError
 
     def distance(self, first: NDArray[Any], second: NDArray[Any]) -> float:
@@ -150,7 +154,7 @@ class PairwiseEvaluator:
 
     takes = None
     needs = frozenset[str]()
-    reads_truth = False
+    reads_truth = needs_full_output = False
 
     def __init__(self, samples: int) -> None:
         self.needs_samples = samples
@@ -175,7 +179,7 @@ class CleanComparison:
 
     takes = None
     needs = frozenset({"image"})
-    reads_truth = False
+    reads_truth = needs_full_output = False
     needs_clean = True
 
 

@@ -13,7 +13,7 @@ class NoEvaluator:
 
     takes = None
     needs = frozenset[str]()
-    reads_truth = False
+    reads_truth = needs_full_output = False
     metrics = ()
 
     def score(self, case: Case) -> ItemScores:

@@ -1,6 +1,8 @@
 """The types in which a task draws an item. The page, the figures and W&B all show these."""
 
-from collections.abc import Mapping, Sequence
+import colorsys
+from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +10,11 @@ from numpy.typing import NDArray
 
 from noiseknob.datasets.base import Picture
 from noiseknob.stats.metrics import Metric
+from noiseknob.tasks.prediction import NO_CONFIDENCE, Confidence
 
 Shape = tuple[int, int]  # Rows and columns.
+DARK_TO_BRIGHT = ((10, 10, 40), (120, 30, 110), (235, 105, 40), (252, 255, 165))  # For errors and uncertainty.
+_INVALID_GREY = 128
 
 
 class Example(NamedTuple):
@@ -20,14 +25,16 @@ class Example(NamedTuple):
         shape: The size to draw at: that of the input image's thumbnail, or else an upper bound.
         truth: The ground truth as `Task.thumbnail` returned it, or None.
         details: What the evaluator returned under `"details"`.
-        confidence: What `Task.merge` returned as the confidence of each label.
+        confidence: What `Task.merge` or `Task.compact` returned as the confidence.
+        classes: The names of the classes, if the evaluator has any.
     """
 
     output: NDArray[Any]
     shape: Shape
     truth: NDArray[Any] | None = None
     details: Any = None
-    confidence: Mapping[int, float] = {}
+    confidence: Confidence = NO_CONFIDENCE
+    classes: Sequence[str] = ()
 
 
 class Region(NamedTuple):
@@ -38,6 +45,31 @@ class Region(NamedTuple):
     label: str = ""  # The text that is written on it.
 
 
+class ColourBar(NamedTuple):
+    """A scale of colours for numbers.
+
+    Attributes:
+        colours: RGB colours, at even steps from `low` to `high`.
+        low: The number of the first colour. Smaller numbers get that colour too.
+        high: The number of the last colour, likewise.
+        unit: The unit of the numbers, such as `m` or `%`.
+    """
+
+    colours: Sequence[Sequence[int]]
+    low: float
+    high: float
+    unit: str = ""
+
+    def paint(self, values: NDArray[Any]) -> Picture:
+        """Return a map of numbers as an RGB image. Numbers that are not finite are grey."""
+        stops, valid = np.linspace(0, 255, len(self.colours)), np.isfinite(values)
+        palette = np.stack([np.interp(np.arange(256), stops, channel) for channel in np.transpose(self.colours)], 1)
+        shares = (np.where(valid, values, self.low) - self.low) / (self.high - self.low or 1)
+        image = palette.astype(np.uint8)[(shares.clip(0, 1) * 255).astype(np.uint8)]
+        image[~valid] = _INVALID_GREY
+        return image
+
+
 class Panel(NamedTuple):
     """One view of an item.
 
@@ -46,12 +78,16 @@ class Panel(NamedTuple):
         caption: What its colours mean.
         pixels: uint8 of the shape (rows, cols, 3). With `regions`, each pixel's region from 1 on, and 0 for void.
         regions: If given, the panel is laid over the input image.
+        legend: What is shown under it: names with their colours.
+        colour_bar: What is shown under it, if its colours stand for numbers.
     """
 
     name: str
     caption: str
     pixels: NDArray[Any]
     regions: Sequence[Region] | None = None
+    legend: Sequence[tuple[str, Sequence[int]]] = ()
+    colour_bar: ColourBar | None = None
 
     def picture(self) -> Picture:
         """Return the panel as RGB, with regions in flat colours and void in black."""
@@ -76,6 +112,13 @@ class BarChart(NamedTuple):
     y_title: str
     bars: Sequence[Metric]
     explanation: str = ""
+
+
+@cache
+def distinct_colour(number: int) -> tuple[int, ...]:
+    """Return an RGB colour for a number. Hues advance by the golden angle, so that close numbers look different."""
+    lightness = (0.5, 0.68, 0.38)[number % 3]
+    return tuple(round(255 * value) for value in colorsys.hls_to_rgb(number * 0.381966 % 1, lightness, 0.8))
 
 
 def resized(values: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:

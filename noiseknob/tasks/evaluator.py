@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from noiseknob.errors import UserError
 from noiseknob.plugins.members import Members, is_count, is_name, list_of
-from noiseknob.stats.metrics import Metric, SetScore
+from noiseknob.stats.metrics import Floats, Metric, SetScore
+from noiseknob.tasks.prediction import Confidence
 
-# One item's numbers by column, with None for a missing one. It may also hold "details", any plain data; "features",
-# one vector for the metrics over sets; and "judge", the name of the model that answered.
+# One item's numbers, or lists of numbers, by column, with None for a missing one. It may also hold "details", any plain
+# data; "features", one vector for the metrics over sets; and "judge", the name of the model that answered.
 ItemScores = dict[str, Any]
 MAX_SAMPLES = 100
 
@@ -46,6 +47,7 @@ class Case:
         remember: Keeps expensive results in the store.
         outputs: `output`, and further predictions under other noise, up to the evaluator's `needs_samples`.
         dataset_info: The members of the data set that the task asks for, such as `depth_range`.
+        confidence: What the task's `merge` or `compact` returned as the confidence in `output`.
     """
 
     id: str
@@ -56,6 +58,7 @@ class Case:
     _read_truth: Callable[[], Any]
     outputs: Sequence[NDArray[Any]] = ()
     dataset_info: Mapping[str, Any] = field(default_factory=dict)
+    confidence: Confidence = field(default_factory=dict)
 
     @cached_property
     def input(self) -> Any:
@@ -81,6 +84,7 @@ class Evaluator:
         self.needs: Set[str] = set(members.value("needs", list_of(is_name), 'a set of names, such as {"panoptic"}'))
         self.reads_truth = bool(members.choice("reads_truth", (True, False), True))
         self.needs_clean = bool(members.choice("needs_clean", (True, False), False))
+        self.needs_full_output = bool(members.choice("needs_full_output", (True, False), True))
         self.needs_samples: int = members.value(
             "needs_samples", lambda count: is_count(count) and count <= MAX_SAMPLES, f"from 1 to {MAX_SAMPLES}", 1
         )
@@ -88,6 +92,11 @@ class Evaluator:
         self.metrics: Sequence[Metric] = members.value("metrics", metrics, 'a list such as [Metric("abs_rel")]')
         if len({metric.name for metric in self.metrics}) < len(self.metrics):
             raise UserError(f"{members.owner} has two `metrics` of one name; rename one")
+        self.class_metrics: Sequence[Metric] = members.value("class_metrics", metrics, "a list of Metric", ())
+        self.class_names: Callable[[Mapping[str, Any]], Sequence[str]]
+        self.class_names = members.hook("class_names", "dataset_info", default=lambda dataset_info: ())
+        self.convert_truth: Callable[[Any, Mapping[str, Any]], Any]
+        self.convert_truth = members.hook("convert_truth", "truth", "dataset_info", default=lambda truth, info: truth)
         self.counts: Sequence[str] = members.value("counts", list_of(is_name), "a list of columns", ())
         self.judge_name: str | None = members.value("judge_name", is_name, "a name", None)
         self.scoring_threads: int = members.value("scoring_threads", is_count, "a count", 1)
@@ -106,6 +115,7 @@ class Evaluator:
         self.fingerprint: Callable[[], Any] | None = members.method("fingerprint", default=None)
         self.reference_key: Callable[[], Any] = members.hook("reference_key", default=lambda: None)
         self.still_good: Callable[[ItemScores], bool] | None = members.hook("still_good", "scores")
+        self.check_scores: Callable[[Mapping[str, Floats]], None] | None = members.hook("check_scores", "columns")
         self.controls: Callable[[Mapping[str, float]], Mapping[str, Sequence[float]]]
         self.controls = members.hook("controls", "thresholds", default=lambda thresholds: {})
 

@@ -12,8 +12,9 @@ from noiseknob.tasks.depth.task import Depth
 from noiseknob.tasks.drawing import BarChart
 from noiseknob.tasks.generation.task import Generation
 from noiseknob.tasks.segmentation.task import Segmentation
+from noiseknob.tasks.semantic.task import ClassMaps
 
-BUILTIN_TASKS: Mapping[str, Task] = {task.name: task for task in (Segmentation(), Generation(), Depth())}
+BUILTIN_TASKS: Mapping[str, Task] = {task.name: task for task in (Segmentation(), ClassMaps(), Generation(), Depth())}
 
 
 class PlainTask(Task):

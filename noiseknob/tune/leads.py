@@ -19,13 +19,16 @@ def paired_lead(row: Row, other: Row, metric: Metric, comparisons: int = 1) -> I
     """
     if metric.over_set:
         return _set_lead(row, other, metric, comparisons)
-    ours, theirs = row.terms(metric), other.terms(metric)
+    ours, theirs = np.broadcast_arrays(row.terms(metric), other.terms(metric))
     both = np.concatenate([ours, theirs])
-    numerators, denominators = both[both[:, 1] > 0].T
-    worst = _worst(numerators / denominators, metric)
+    worst = _worst(metric.ratios(both[both[..., 1] > 0]), metric) / metric.scale
 
     def filled(terms: Floats, present: Floats) -> Floats:
-        return np.where(np.isnan(terms), present[:, 1:] * [worst, 1], terms)
+        stand_in = present.copy()
+        stand_in[..., 0] = worst * present[..., 1]
+        if metric.absolute:
+            stand_in[..., 2:] *= 0
+        return np.where(np.isnan(terms), stand_in, terms)
 
     return simultaneous_differences(metric, [(filled(ours, theirs), filled(theirs, ours))], row.groups, comparisons)[0]
 

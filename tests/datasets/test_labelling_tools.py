@@ -92,7 +92,7 @@ def test_any_other_255_is_asked_about_whatever_the_limit(run, tmp_path, maps):
 
 
 def test_files_beyond_the_survey_follow_its_outcome_or_are_asked_about(tmp_path, monkeypatch):
-    monkeypatch.setattr("noiseknob.datasets.png_labels._SURVEY_FILES", (1, 1))
+    monkeypatch.setattr("noiseknob.datasets.label_files._SURVEY_FILES", (1, 1))
     data = folder(write_labels(tmp_path / "ids", [stripes(0, 1), stripes(2, 255), stripes(200, 255)]))
     assert list(data.truth("1.png").segments) == [2]
     masks = folder(write_labels(tmp_path / "masks", [stripes(0, 255), stripes(0, 0), stripes(1, 255)]))

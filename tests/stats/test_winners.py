@@ -20,7 +20,9 @@ def family(rng, points, images, gain=0.0):
     for number in range(points):
         tp = rng.binomial(segments, ease + (1 - ease) * gain * (number == points - 1))
         columns = {"tp": tp, "fp": rng.poisson(2 * (1 - ease)), "fn": segments - tp, "iou_sum": 0.8 * tp}
-        point = SimpleNamespace(metrics=[PQ], is_baseline=number == 0, setting=lambda key, lam=1 + number: lam)
+        point = SimpleNamespace(
+            metrics=[PQ], classes=[], is_saved=False, is_baseline=number == 0, setting=lambda key, lam=1 + number: lam
+        )
         result = SimpleNamespace(
             finished=True, point=point, scores=Scores(described, columns), made_from=None, served_by=None
         )

@@ -86,8 +86,24 @@ async function painted(photo, panel, texts) {
   return canvas;
 }
 
+// Returns the elements that explain a panel's colours: its colour bar and its legend, where it has them.
+function colourKeys(panel, texts) {
+  const keys = [];
+  if ("bar" in panel) {
+    const { colours, ticks } = JSON.parse(texts[panel.bar]);
+    const bar = make("div", { className: "bar" }, ...ticks.map((tick) => make("span", {}, tick)));
+    bar.style.backgroundImage = `linear-gradient(to right, ${colours})`;
+    keys.push(bar);
+  }
+  if ("legend" in panel) {
+    const entries = JSON.parse(texts[panel.legend]).map(([name, colour]) => make("li", { style: `--colour: ${colour}` }, name));
+    keys.push(make("ul", { className: "legend" }, ...entries));
+  }
+  return keys;
+}
+
 async function panelFigure(id, title, panel, photo, texts) {
   const picture = "map" in panel ? await painted(await loaded(photo, ""), panel, texts) : await loaded(texts[panel.picture], title);
   Object.assign(picture, { id, ariaLabel: title });
-  return make("figure", {}, picture, make("figcaption", {}, make("b", {}, title), " ", texts[panel.caption] ?? ""));
+  return make("figure", {}, picture, ...colourKeys(panel, texts), make("figcaption", {}, make("b", {}, title), " ", texts[panel.caption] ?? ""));
 }

@@ -1,7 +1,7 @@
 // Finds, orders and shows single items. The controls' state is kept in the URL, so Back and links restore it.
 
 const element = (id) => document.getElementById(id);
-const TITLES = { prediction: "Prediction", truth: "Ground truth", error: "Error" };
+const titleOf = (name) => (name === "truth" ? "Ground truth" : name.charAt(0).toUpperCase() + name.slice(1));
 const state = new URLSearchParams(location.hash.includes("=") ? location.hash.slice(1) : "");
 
 function remember(values) {
@@ -124,7 +124,7 @@ function photoViewer() {
     return Promise.all([
       ...(before ? [panelFigure("other", `At ${nameOf(other)}:`, { ...before.panels[0], caption: null }, texts[before.photo], texts)] : []),
       panelFigure("prediction", `At ${nameOf(stop.row)}.`, prediction, seen, texts),
-      ...others.map((panel) => panelFigure(panel.name, `${TITLES[panel.name]}.`, panel, seen, texts)),
+      ...others.map((panel) => panelFigure(panel.name, `${titleOf(panel.name)}.`, panel, seen, texts)),
       panelFigure("picture", "What the model saw.", { picture: view.photo }, seen, texts),
     ]).then((all) => {
       if (before) all[0].lastChild.append(before.text);

@@ -1,18 +1,14 @@
 """Draws depth maps and their errors in colour."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from noiseknob.datasets.base import Picture
-from noiseknob.tasks.drawing import Example, Panel, Shape, resized
+from noiseknob.tasks.drawing import DARK_TO_BRIGHT, ColourBar, Example, Panel, Shape, resized
 
 _NEAR_TO_FAR = ((200, 40, 60), (250, 160, 80), (255, 250, 190), (110, 195, 165), (75, 70, 165))
-_RIGHT_TO_WRONG = ((10, 10, 40), (120, 30, 110), (235, 105, 40), (252, 255, 165))
-_INVALID_GREY = 128
-_WORST_ERROR = 0.25  # The end of the error's colour scale. It is delta1's tolerance.
+_ERRORS = ColourBar(DARK_TO_BRIGHT, 0, 25, "%")  # It ends at delta1's tolerance.
 
 
 def resized_map(values: Any, shape: Shape) -> NDArray[np.float32] | None:
@@ -23,16 +19,6 @@ def resized_map(values: Any, shape: Shape) -> NDArray[np.float32] | None:
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiu" or values.squeeze().ndim != 2:
         return None
     return resized(values.squeeze(), shape).astype(np.float32)
-
-
-def _apply_colour_map(values: NDArray[Any], low: float, high: float, colours: Sequence[Sequence[int]]) -> Picture:
-    """Return an RGB image in which values from `low` to `high` run through `colours`. Non-finite ones are grey."""
-    stops, valid = np.linspace(0, 255, len(colours)), np.isfinite(values)
-    palette = np.stack([np.interp(np.arange(256), stops, channel) for channel in np.transpose(colours)], 1)
-    shares = (np.where(valid, values, low) - low) / (high - low or 1)
-    image = palette.astype(np.uint8)[(shares.clip(0, 1) * 255).astype(np.uint8)]
-    image[~valid] = _INVALID_GREY
-    return image
 
 
 def _colour_range(depth: NDArray[Any]) -> tuple[float, float]:
@@ -51,25 +37,19 @@ def panels(example: Example) -> list[Panel]:
     if depth is None:
         return []
     if example.truth is None:
-        pixels = _apply_colour_map(depth, *_colour_range(depth), _NEAR_TO_FAR)
-        return [Panel("prediction", "Red: near. Blue: far.", pixels)]
+        own = ColourBar(_NEAR_TO_FAR, *_colour_range(depth))
+        return [Panel("prediction", "In the model's own units.", own.paint(depth), colour_bar=own)]
     truth = np.where(example.truth > 0, example.truth, np.nan)
     fit, caption = example.details, "In the colours of the ground truth."
     if isinstance(fit, dict) and all(isinstance(fit.get(key), int | float) for key in ("scale", "shift")):
         depth, caption = depth * fit["scale"] + fit["shift"], f"With the fitted scale and shift. {caption}"
-    low, high = _colour_range(truth)
+        if fit.get("disparity"):
+            depth = 1 / depth.clip(1e-6)
+    metres = ColourBar(_NEAR_TO_FAR, *_colour_range(truth), "m")
     with np.errstate(invalid="ignore"):  # An infinite depth is invalid too.
-        error = np.abs(depth - truth) / truth
+        error = 100 * np.abs(depth - truth) / truth
     return [
-        Panel("prediction", caption, _apply_colour_map(depth, low, high, _NEAR_TO_FAR)),
-        Panel(
-            "error",
-            f"Relative to the true depth. Black: none. Yellow: {_WORST_ERROR:.0%} or more. Grey: not scored.",
-            _apply_colour_map(error, 0, _WORST_ERROR, _RIGHT_TO_WRONG),
-        ),
-        Panel(
-            "truth",
-            f"Red: {low:.3g}. Blue: {high:.3g}. Grey: invalid.",
-            _apply_colour_map(truth, low, high, _NEAR_TO_FAR),
-        ),
+        Panel("prediction", caption, metres.paint(depth), colour_bar=metres),
+        Panel("error", "Relative to the true depth. Grey: not scored.", _ERRORS.paint(error), colour_bar=_ERRORS),
+        Panel("truth", "Grey: invalid.", metres.paint(truth), colour_bar=metres),
     ]

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from noiseknob.tasks.base import Merged, Task
+from noiseknob.tasks.base import Task
 from noiseknob.tasks.depth import drawing
 from noiseknob.tasks.drawing import Example, Panel, Shape
+from noiseknob.tasks.prediction import Prediction
 
 
 class Depth(Task):
@@ -22,7 +23,7 @@ class Depth(Task):
     truth = "depth"
     distance_in_percent = True
 
-    def merge(self, outputs: Sequence[NDArray[Any]]) -> Merged:
+    def merge(self, outputs: Sequence[NDArray[Any]]) -> Prediction:
         """Return the pixel-wise median of the maps, after aligning them.
 
         Each map is scaled and shifted to the median of the maps' means and of their standard deviations. So the result
@@ -36,7 +37,7 @@ class Depth(Task):
             scales = np.divide(np.median(deviations), deviations, out=np.ones_like(deviations), where=deviations > 0)
             maps *= scales
             maps += np.median(means) - scales * means
-        return Merged(np.median(maps, 0).reshape(outputs[0].shape))
+        return Prediction(np.median(maps, 0).reshape(outputs[0].shape))
 
     def mean_distance(self, outputs: Sequence[NDArray[Any]]) -> float | None:
         """Return the mean absolute difference between pairs of maps, over the pixels that are finite in all of them.

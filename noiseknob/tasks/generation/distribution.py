@@ -10,11 +10,14 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from noiseknob.datasets.arrays import is_tiff
 from noiseknob.datasets.base import Picture
-from noiseknob.datasets.images import open_image, read_image
-from noiseknob.datasets.listing import Listing
+from noiseknob.datasets.finding import find_images
+from noiseknob.datasets.images import open_image
+from noiseknob.datasets.inputs import InputReader
+from noiseknob.datasets.listing import Pattern
 from noiseknob.errors import UserError
-from noiseknob.files import changed_error, digest_path, home
+from noiseknob.files import changed_error, digest, digest_path, home
 from noiseknob.stats import sets
 from noiseknob.stats.metrics import SetMetric, SetScore
 from noiseknob.tasks.evaluator import Case, ItemScores, Remember
@@ -36,8 +39,12 @@ _VENDI = SetMetric("vendi", digits=2)
 class ReferenceFolder:
     """The folder of real images that generated images are compared with."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, white: float | None) -> None:
+        self.folder, self._white = folder, white
+
+    @cached_property
+    def _reader(self) -> InputReader:
+        return InputReader(self._paths, self._white, "evaluator.white")
 
     @cached_property
     def _paths(self) -> list[Path]:
@@ -46,13 +53,11 @@ class ReferenceFolder:
         As for `dataset=folder`, only `images/` is searched if it exists, since labels may be stored beside it.
         """
         is_cifar = self.folder.is_relative_to(home().absolute() / "data/cifar10")
-        hint = "run `noiseknob download cifar10`" if is_cifar else "name a folder of real images"
-        if not self.folder.is_dir():
+        hint = "run `noiseknob download cifar10`" if is_cifar else "set evaluator.reference to a folder of real images"
+        if not Pattern(self.folder).folder.is_dir():
             raise UserError(f"evaluator.reference={self.folder} is not a folder; {hint}")
         images = self.folder / "images" if (self.folder / "images").is_dir() else self.folder
-        paths = list(Listing(images).photos().values())
-        if not paths:
-            raise UserError(f"evaluator.reference={images} is empty: it holds no JPEG, PNG or other image; {hint}")
+        paths = list(find_images(images, "evaluator.reference", hint=hint)[0].values())
         if len(paths) > MAX_REFERENCE_IMAGES:
             raise UserError(
                 f"evaluator.reference={images} holds {len(paths):,} images, over the limit of "
@@ -63,8 +68,9 @@ class ReferenceFolder:
     def check(self) -> None:
         """Raise UserError if the folder is unusable, or if any image in it is damaged."""
         paths = self._paths
+        self._reader.check()
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(_check_images, (paths[start : start + 256] for start in range(0, len(paths), 256))))
+            list(pool.map(self._check_images, (paths[start : start + 256] for start in range(0, len(paths), 256))))
 
     @cached_property
     def _files(self) -> list[tuple[str, Path]]:
@@ -72,7 +78,11 @@ class ReferenceFolder:
 
         So two copies of a folder list their images in the same order, whatever the files are named.
         """
-        return sorted((digest_path(path), path) for path in self._paths)
+        return sorted((self._hash(path), path) for path in self._paths)
+
+    def _hash(self, path: Path) -> str:
+        content = digest_path(path)
+        return digest([content, *parts]) if (parts := self._reader.key_parts(path, content)) else content
 
     @property
     def hashes(self) -> list[str]:
@@ -81,26 +91,27 @@ class ReferenceFolder:
     def read(self, index: int) -> Picture:
         """Return the image at this index of `hashes`. Raise an error if its file has changed since it was hashed."""
         file_hash, path = self._files[index]
-        image = read_image(path, upright=True)
-        if digest_path(path) != file_hash:
+        image = self._reader.read(path, upright=True)
+        if self._hash(path) != file_hash:
             raise changed_error(path)
         return image
 
+    def _check_images(self, paths: list[Path]) -> None:
+        """Raise UserError if any of these images is damaged.
 
-def _check_images(paths: list[Path]) -> None:
-    """Raise UserError if any of these images is damaged.
-
-    This runs on every command, so PNG and JPEG files are checked without decoding all their pixels.
-    """
-    for path in paths:
-        with open_image(path) as image:
-            if image.format == "PNG":
-                image.verify()
-            elif image.format == "JPEG":
-                image.draft(None, (1, 1))
-                image.load()
-            else:
-                read_image(path)
+        This runs on every command, so PNG and JPEG files are checked without decoding all their pixels.
+        """
+        for path in paths:
+            if not is_tiff(path):
+                with open_image(path) as image:
+                    if image.format == "PNG":
+                        image.verify()
+                        continue
+                    if image.format == "JPEG":
+                        image.draft(None, (1, 1))
+                        image.load()
+                        continue
+            self._reader.read(path, upright=False)
 
 
 @dataclass
@@ -108,14 +119,16 @@ class Distribution:
     """Scores a point's generated images as a set, by their features.
 
     Attributes:
-        reference: A folder of real images. Without one, the only metric is the Vendi score.
+        reference: A folder of real images, or a pattern. Without one, the only metric is the Vendi score.
         features: The folder or Hub id of the DINOv2 model that computes the features.
         k: The number of nearest neighbours for precision, recall, density and coverage.
+        white: The value that is white in reference images of more than 8 bits.
     """
 
     reference: Path | None = None
     features: str = FEATURES.default
     k: int = 5
+    white: float | None = None
 
     takes: ClassVar = "picture"
     needs: ClassVar = frozenset[str]()
@@ -126,7 +139,7 @@ class Distribution:
             raise ValueError(f"evaluator.k must be a number of neighbours from 1 to {MAX_K}, not {self.k}")
         self.metrics = (*_REFERENCE_METRICS, _VENDI) if self.reference else (_VENDI,)
         self._network = FeatureNetwork(self.features)
-        self._folder = ReferenceFolder(self.reference) if self.reference else None
+        self._folder = ReferenceFolder(self.reference, self.white) if self.reference else None
         self._reference_set: sets.FeatureSet | None = None
 
     def check(self, fetch: bool) -> None:

@@ -1,23 +1,14 @@
 """Draws id maps, with each segment marked as matched, false, missed or ignored."""
 
-import colorsys
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from noiseknob.datasets.base import IdMap, Picture, present
-from noiseknob.tasks.drawing import Example, Panel, Region, blended, resized
+from noiseknob.tasks.drawing import Example, Panel, Region, blended, distinct_colour, resized
 from noiseknob.tasks.segmentation.matching import VOID, Matching, overlaps
-
-
-@cache
-def segment_colour(number: int) -> tuple[int, ...]:
-    """Return an RGB colour for a number. Hues advance by the golden angle, so that close numbers look different."""
-    lightness = (0.5, 0.68, 0.38)[number % 3]
-    return tuple(round(255 * value) for value in colorsys.hls_to_rgb(number * 0.381966 % 1, lightness, 0.8))
 
 
 def _colour_numbers(ids: IdMap, truth: IdMap | None) -> dict[int, int]:
@@ -58,11 +49,12 @@ def _prediction_panel(example: Example, matching: Matching | None) -> Panel:
         marks = {id_: "matched" for _, id_, _ in matching.matched}
         marks |= dict.fromkeys(matching.false, "false") | dict.fromkeys(matching.ignored, "ignored")
         caption = f"Solid: matched. Red and white stripes: false. Faint: not scored. {caption}"
+    assert isinstance(example.confidence, Mapping)
     labels = {id_: f"{share:.0%}" for id_, share in example.confidence.items()}
     if labels:
         caption += " Numbers: each segment's share of the votes."
     regions = {
-        id_: Region(segment_colour(number), marks.get(id_, "plain"), labels.get(id_, ""))
+        id_: Region(distinct_colour(number), marks.get(id_, "plain"), labels.get(id_, ""))
         for id_, number in _colour_numbers(ids, example.truth).items()
     }
     return _region_panel("prediction", caption, ids, regions)
@@ -75,7 +67,7 @@ def _truth_panel(ids: IdMap, matching: Matching | None) -> Panel:
         marks = {id_: "matched" for id_, _, _ in matching.matched} | dict.fromkeys(matching.missed, "missed")
         default_mark, caption = "ignored", "Solid: matched. Yellow and black checks: missed. Faint: crowd."
     regions = {
-        id_: Region(segment_colour(number), marks.get(id_, default_mark))
+        id_: Region(distinct_colour(number), marks.get(id_, default_mark))
         for number, id_ in enumerate(present(ids), start=1)
     }
     return _region_panel("truth", caption, ids, regions)

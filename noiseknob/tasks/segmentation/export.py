@@ -107,6 +107,7 @@ def _read_predictions(predictions: ExportedItems, rows: range) -> Iterator[Score
     for ids, confidence in predictions.read(rows):
         if ids is None:
             raise UserError("the model gave no id map for one of the items, so they cannot be exported")
+        assert isinstance(confidence, Mapping)
         yield unlabelled(ids), confidence
 
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from noiseknob.datasets.base import IdMap, Panoptic, Segment
+from noiseknob.datasets.base import MAX_ID, IdMap, Panoptic, Segment
 
 VOID = 0
-MAX_ID = 2**24 - 1  # As in COCO's PNGs.
 
 
 class Overlaps(NamedTuple):

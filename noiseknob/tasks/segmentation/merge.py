@@ -21,14 +21,14 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from noiseknob.datasets.base import IdMap
-from noiseknob.tasks.base import Merged
+from noiseknob.tasks.prediction import Prediction
 from noiseknob.tasks.segmentation.matching import VOID
 
 Integers = NDArray[np.int64]
 _PIECES_AT_ONCE = 2**14  # Bounds the memory for maps that are mostly noise.
 
 
-def merge(members: Sequence[IdMap], vote_th: float) -> Merged:
+def merge(members: Sequence[IdMap], vote_th: float) -> Prediction:
     """Return the merged id map, and the confidence of each of its segments.
 
     Args:
@@ -39,7 +39,7 @@ def merge(members: Sequence[IdMap], vote_th: float) -> Merged:
     pieces = Pieces(members)
     labelled = np.flatnonzero(pieces.ids.any(0))
     if not len(labelled):
-        return Merged(members[0], {})
+        return Prediction(members[0], {})
     segments = MemberSegments(pieces.ids[:, labelled], pieces.area[labelled])
 
     # `region` holds the index of each labelled piece's region.
@@ -57,7 +57,7 @@ def merge(members: Sequence[IdMap], vote_th: float) -> Merged:
     dtype = np.promote_types(members[0].dtype, np.min_scalar_type(max(confidence, default=0)))
     id_of_piece = np.zeros(len(pieces.area), dtype)
     id_of_piece[labelled] = id_of_region[region]
-    return Merged(pieces.to_id_map(id_of_piece), confidence)
+    return Prediction(pieces.to_id_map(id_of_piece), confidence)
 
 
 class Pieces:

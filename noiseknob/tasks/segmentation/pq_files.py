@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,9 @@ from noiseknob.tasks.segmentation.matching import Matching, match_segments, over
 from noiseknob.tasks.segmentation.panoptic import COUNTS, KINDS, METRICS
 
 COLUMNS = (*COUNTS, "iou_sum")
+# The metrics are means over the categories that occur. For `_POOLED`, all categories count as one.
+_METRICS = [replace(metric, mean_of_ratios=True, occurs_in=COUNTS) for metric in METRICS]
+_POOLED = ("precision", "recall")
 # An event adds an amount to one of COLUMNS, for one image and category.
 _EVENT = np.dtype([("image", np.int32), ("category", np.int32), ("column", np.int8), ("amount", np.float64)])
 Events = NDArray[np.void]  # An array of the dtype _EVENT.
@@ -102,22 +106,20 @@ def _count_table(events: Events, images: int, categories: int) -> Floats:
     return np.bincount(cells, events["amount"], math.prod(shape)).astype(np.float64, copy=False).reshape(shape)
 
 
-def _metric_value(metric: Metric, sums: Floats) -> Floats:
-    """Return a metric's value from sums of the shape (..., categories, len(COLUMNS)).
+def _terms(metric: Metric, counts: Floats) -> Floats:
+    """Return the terms of one of `_METRICS`, from counts of the shape (tables, categories, len(COLUMNS))."""
+    pooled = counts.sum(1, keepdims=True) if metric.name in _POOLED else counts
+    return metric.terms(dict(zip(COLUMNS, np.moveaxis(pooled, -1, 0), strict=True)))
 
-    PQ, SQ and RQ are means over the categories that occur. Precision and recall are pooled over all categories.
-    """
-    if metric.name in ("precision", "recall"):
-        sums = sums.sum(-2, keepdims=True)
-    values = metric.ratio(metric.terms(dict(zip(COLUMNS, np.moveaxis(sums, -1, 0), strict=True))))
-    occurs = sums[..., : len(COUNTS)].sum(-1) > 0
-    with np.errstate(invalid="ignore"):
-        return np.where(occurs, values, 0).sum(-1) / occurs.sum(-1)
+
+def _values(sums: Floats) -> dict[str, Floats]:
+    """Return every metric for each of several tables of sums, given as (tables, categories, len(COLUMNS))."""
+    return {metric.name: metric.ratio(_terms(metric, sums)) for metric in _METRICS}
 
 
 def _summary(sums: Floats) -> dict[str, Any]:
     """Return every metric and the total of every column, from sums of the shape (categories, len(COLUMNS))."""
-    values = {metric.name: float(_metric_value(metric, sums)) for metric in METRICS}
+    values = {name: float(value) for name, (value,) in _values(sums[None]).items()}
     counts = {name: int(total) for name, total in zip(COUNTS, sums.sum(0), strict=False)}
     return values | counts | {"iou_sum": float(sums[:, -1].sum())}
 
@@ -159,8 +161,7 @@ def score_files(
                 result[kind] = _summary(sums[[index for name, index in categories.items() if things[name] is thing]])
             result["categories"] = {name: _summary(sums[[i]]) for name, i in categories.items() if sums[i].any()}
         if len(predictions) > 1:
-            resampled = resampled_sums(counts)
-            values = {metric.name: (result[metric.name], _metric_value(metric, resampled)) for metric in METRICS}
+            values = {name: (result[name], draws) for name, draws in _values(resampled_sums(counts)).items()}
             if number == 0:
                 baseline = values
             else:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from noiseknob.datasets.base import Panoptic, Picture
 from noiseknob.stats.metrics import Metric
-from noiseknob.tasks.base import ExportedItems, Merged, Task
+from noiseknob.tasks.base import ExportedItems, Task
 from noiseknob.tasks.drawing import BarChart, Example, Panel, Shape, resized
+from noiseknob.tasks.prediction import Prediction
 from noiseknob.tasks.segmentation import drawing, export
 from noiseknob.tasks.segmentation.agreement import SegmentConsistency, SegmentDiversity
 from noiseknob.tasks.segmentation.panoptic import KINDS, SIZES
@@ -37,6 +38,7 @@ class Segmentation(Task):
     derived_metrics = ("sq", "rq")  # The factors of PQ.
     bar_charts = (_error_chart("size", list(SIZES)), _error_chart("kind", list(KINDS.values())))
     truth = "panoptic"
+    holds_ids = True
 
     def check_output(self, output: NDArray[Any]) -> None:
         if output.ndim != 2 or output.dtype.kind not in "uib":
@@ -49,7 +51,7 @@ class Segmentation(Task):
         if (count := settings.get("count_th", 0)) < 0 or count % 1:
             raise ValueError(f"evaluator.count_th must be a whole number of pixels, 0 or more, not {count}")
 
-    def merge(self, outputs: Sequence[NDArray[Any]], vote_th: float) -> Merged:
+    def merge(self, outputs: Sequence[NDArray[Any]], vote_th: float) -> Prediction:
         from noiseknob.tasks.segmentation.merge import merge  # Importing SciPy would slow every command's start.
 
         return merge(outputs, vote_th)

@@ -1,18 +1,26 @@
-"""Reads a label PNG for each image, and decides what its values mean in the data set."""
+"""Reads a map of labels for each image, as segments or as classes, and decides what its values mean in the data set."""
 
-from collections.abc import Mapping, Set
+import math
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from noiseknob.datasets.base import IdMap, Panoptic, Segment, present
-from noiseknob.datasets.images import label_ids, open_image
-from noiseknob.datasets.listing import CITYSCAPES_ENDINGS, evenly_spaced
+from noiseknob.datasets.arrays import read_npy, read_plane
+from noiseknob.datasets.base import MAX_ID, IdMap, Labels, Panoptic, Segment, present
+from noiseknob.datasets.classes import VOID_CLASS, Classes, ClassLabels
+from noiseknob.datasets.images import image_header, label_ids, open_image
+from noiseknob.datasets.listing import evenly_spaced
+from noiseknob.datasets.pairing import CITYSCAPES_ENDINGS
 from noiseknob.errors import UserError
 
+# The extensions of each form of label file. Where a folder has several forms, the first is read.
+LABEL_FORMS = ((".png",), (".tif", ".tiff"), (".npy",), (".bmp", ".gif", ".webp", ".jpg", ".jpeg"))
 _GREY_STEP = 0x010101  # Every grey, as R + 256 G + 65536 B, is a multiple of this.
 _MIN_FRINGES = 4  # With this many ids that lie only between others, the file was probably anti-aliased.
 
@@ -63,12 +71,16 @@ def _read_palette_labels(image: Image.Image, colours: IdMap) -> LabelMap:
     return LabelMap(ids, values, False)
 
 
-def _read_colour_labels(ids: IdMap) -> LabelMap:
-    """Return the labels of an RGB image. A grey map or VOC's palette that was saved as RGB gets its values back."""
+def _read_colour_labels(ids: IdMap, voc_colours: bool) -> LabelMap:
+    """Return the labels of an RGB image. A grey map or VOC's palette that was saved as RGB gets its values back.
+
+    Some of VOC's colours are greys. With `voc_colours`, a file of only those is taken to be in that palette.
+    """
     colours = present(ids)
-    if all(colour % _GREY_STEP == 0 for colour in colours):
+    is_voc = all(colour in _VOC_INDEX for colour in colours)
+    if all(colour % _GREY_STEP == 0 for colour in colours) and not (voc_colours and is_voc):
         return LabelMap(ids, {colour: colour // _GREY_STEP for colour in colours}, False)
-    if all(colour in _VOC_INDEX for colour in colours):
+    if is_voc:
         return LabelMap(ids, {colour: _VOC_INDEX[colour] for colour in colours}, False)
     return LabelMap(ids, {colour: colour for colour in colours}, max(colours) > 255)
 
@@ -89,29 +101,99 @@ def _count_fringe_ids(ids: IdMap) -> int:
     return int((2 * counts > areas[np.searchsorted(all_ids, suspects)]).sum())
 
 
-def read_label_map(path: Path) -> LabelMap:
-    """Read a label file, in which transparent pixels are void. Raise UserError if its edges were anti-aliased."""
+def check_not_smoothed(ids: NDArray[Any]) -> None:
+    """Raise ValueError if most of a map's values lie only along edges, as anti-aliasing leaves them."""
+    count = len(present(ids))
+    if count >= _MIN_FRINGES and (fringes := _count_fringe_ids(ids)) >= max(_MIN_FRINGES, count / 2):
+        raise ValueError(
+            f"hold smoothed colours, not ids: {fringes:,} of their {count:,} values lie only along edges; export them "
+            "without anti-aliasing or JPEG, and resize them by nearest neighbour alone"
+        )
+
+
+def _whole_numbers(path: Path) -> NDArray[Any] | None:
+    """Return the integers in a .npy file or a TIFF of over 8 bits, or None for another file. NaN becomes -1."""
+    if (values := read_plane(path)) is None:
+        return None
+    if values.dtype.kind != "f":
+        return np.array(values, np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="), order="C")
+    values = np.where(np.isnan(values), -1, values)
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.int64, order="C")
+    if (fractions := values[whole != values]).size:
+        raise UserError(f"{path} has the value {fractions[0]:.6g}, which is no id; save whole numbers")
+    return whole
+
+
+def _labels_from_numbers(values: NDArray[Any]) -> LabelMap:
+    """Return the labels of an integer array, in which negative values are void. Very large ids are renumbered."""
+    values = values.clip(0)
+    found = present(values)
+    if max(found, default=0) <= MAX_ID:
+        return LabelMap(values.astype(np.min_scalar_type(max(found, default=0))), {id_: id_ for id_ in found}, False)
+    ids = np.searchsorted(np.array([0, *found], values.dtype), values).astype(np.uint32)
+    return LabelMap(ids, dict(enumerate(found, start=1)), False)
+
+
+def _labels_from_image(path: Path, voc_colours: bool = False) -> LabelMap:
+    """Return the labels of an image file, in which transparent pixels are void."""
     with open_image(path) as image:
         ids = label_ids(image, path)
         if image.mode == "P":
             labels = _read_palette_labels(image, ids)
         elif image.mode in ("RGB", "RGBA", "CMYK") and ids.dtype == np.uint32:
-            labels = _read_colour_labels(ids)
+            labels = _read_colour_labels(ids, voc_colours)
         else:
             labels = LabelMap(ids, {id_: id_ for id_ in present(ids)}, False)
-        if image.has_transparency_data:
-            opaque = np.asarray(image.convert("RGBA").getchannel("A")) != 0
-            if not labels.values and opaque.any() and not opaque.all():
-                raise UserError(f"{path} is black, and has its mask in the alpha channel; save that as a grey PNG")
-            ids = labels.ids * opaque
-            labels = LabelMap(ids, {id_: labels.values[id_] for id_ in present(ids)}, labels.coloured)
-    count = len(labels.values)
-    if count >= _MIN_FRINGES and (fringes := _count_fringe_ids(labels.ids)) >= max(_MIN_FRINGES, count / 2):
-        raise UserError(
-            f"{path} holds smoothed colours, not ids: {fringes:,} of its {count:,} values lie only along edges; "
-            "export it without anti-aliasing or JPEG, and resize it by nearest neighbour alone"
-        )
+        if not image.has_transparency_data:
+            return labels
+        opaque = np.asarray(image.convert("RGBA").getchannel("A")) != 0
+    if not labels.values and opaque.any() and not opaque.all():
+        raise UserError(f"{path} is black, and has its mask in the alpha channel; save that as a grey PNG")
+    ids = labels.ids * opaque
+    return LabelMap(ids, {id_: labels.values[id_] for id_ in present(ids)}, labels.coloured)
+
+
+def read_label_map(path: Path) -> LabelMap:
+    """Read a label file as segments. Raise UserError if its edges were anti-aliased."""
+    numbers = _whole_numbers(path)
+    labels = _labels_from_image(path) if numbers is None else _labels_from_numbers(numbers)
+    try:
+        check_not_smoothed(labels.ids)
+    except ValueError as error:
+        raise UserError(f"the labels in {path} {error}") from None
     return labels
+
+
+def has_voc_colours(paths: Sequence[Path]) -> bool:
+    """Return whether any of a few of these files is an RGB image in VOC's palette, with a colour that is no grey."""
+    for path in evenly_spaced(paths, _SURVEY_FILES[0]):
+        with suppress(UserError), open_image(path) as image:
+            colours = set(present(label_ids(image, path))) if image.mode in ("RGB", "RGBA") else set()
+            if colours <= _VOC_INDEX.keys() and any(colour % _GREY_STEP for colour in colours):
+                return True
+    return False
+
+
+def read_class_map(path: Path, voc_colours: bool = False) -> NDArray[Any]:
+    """Read a label file as class ids: its grey levels, its palette indices, or the values of its colours.
+
+    `voc_colours` is what `has_voc_colours` returned for the files of its data set.
+    """
+    if (numbers := _whole_numbers(path)) is not None:
+        return numbers
+    with open_image(path) as image:
+        if image.mode == "P":
+            index, palette = np.asarray(image), np.reshape(image.getpalette() or [], (-1, 3))
+            used = np.flatnonzero(np.bincount(index.ravel()))
+            is_grey = (palette == palette[:, :1]).all() and used[-1] < len(palette)
+            # A PNG optimiser packs a grey map into a palette.
+            return palette[:, 0].astype(np.uint8)[index] if is_grey and len({*palette[used, 0]}) == len(used) else index
+        if image.mode in ("1", "L", "I;16") and not image.has_transparency_data:
+            return label_ids(image, path)
+    ids, values, _ = _labels_from_image(path, voc_colours)
+    lookup = np.array([0, *values.values()], np.min_scalar_type(max(values.values(), default=0)))
+    return lookup[np.searchsorted([0, *values], ids)]
 
 
 _VOID_CANDIDATES = (65535, 255)  # What tools write for void, and also for the object of a two-level mask.
@@ -119,8 +201,20 @@ _SMALL_ID_LIMIT = 64  # Larger ids could also be grey levels that were spread ou
 _SURVEY_PIXELS, _SURVEY_FILES = 30_000_000, (16, 500)
 
 # From cityscapesScripts' labels.py: the classes that it evaluates.
-_CITYSCAPES_STUFF = frozenset({7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23})
-_CITYSCAPES_THINGS = frozenset({24, 25, 26, 27, 28, 31, 32, 33})
+_CITYSCAPES_STUFF = {
+    **{7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole", 19: "traffic light"},
+    **{20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky"},
+}
+_CITYSCAPES_THINGS = {
+    24: "person",
+    25: "rider",
+    26: "car",
+    27: "truck",
+    28: "bus",
+    31: "train",
+    32: "motorcycle",
+    33: "bicycle",
+}
 _CITYSCAPES_CLASSES, _CITYSCAPES_INSTANCES = range(34), range(24_000, 34_000)
 
 
@@ -142,20 +236,28 @@ class Survey(NamedTuple):
         return frozenset().union(*self.values.values())
 
 
-def _survey(paths: list[Path]) -> Survey:
+def _segment_values(path: Path) -> frozenset[int]:
+    labels = read_label_map(path)
+    return frozenset(() if labels.coloured else labels.values.values())
+
+
+def _class_values(ids: NDArray[Any]) -> frozenset[int]:
+    return frozenset(value for value in present(ids) if value > 0)
+
+
+def _survey(paths: list[Path], read_values: Callable[[Path], frozenset[int]]) -> Survey:
     """Read the values of evenly spaced label files, as many as `_SURVEY_PIXELS` and `_SURVEY_FILES` allow.
 
     A missing or damaged file is skipped here, and reported if it is used.
     """
     pixels = 1
     for path in evenly_spaced(paths, _SURVEY_FILES[0]):
-        with suppress(UserError), open_image(path) as image:
-            pixels = max(pixels, image.width * image.height)
+        with suppress(UserError):
+            pixels = max(pixels, read_npy(path).size if path.suffix == ".npy" else math.prod(image_header(path).size))
     chosen, values = evenly_spaced(paths, int(np.clip(_SURVEY_PIXELS // pixels, *_SURVEY_FILES))), {}
     for path in chosen:
         with suppress(UserError):
-            labels = read_label_map(path)
-            values[path] = frozenset(() if labels.coloured else labels.values.values())
+            values[path] = read_values(path)
     return Survey(values, len(chosen) == len(paths))
 
 
@@ -173,7 +275,7 @@ def _void_candidate(values: Set[int]) -> int | None:
 
 def _ambiguous_value_error(path: Path, candidate: int) -> UserError:
     return UserError(
-        f"{path} has the value {candidate}, which in this data set could be void or a segment; set "
+        f"{path} has the value {candidate}, which in this data set could be void or a label; set "
         f"dataset.ignore={candidate} if it is void, or else dataset.ignore=none"
     )
 
@@ -205,7 +307,7 @@ def _set_to_void(ids: IdMap, void: list[int]) -> IdMap:
 
 
 class PngLabels:
-    """One label PNG for each item. Each value or colour is a segment, and 0 or black is void.
+    """One label file for each item, such as a PNG. Each value or colour is a segment, and 0 or black is void.
 
     Args:
         paths: The files, by item id.
@@ -222,7 +324,7 @@ class PngLabels:
     def record(self, id_: str) -> Any:
         return self.ignore
 
-    def read(self, id_: str) -> Panoptic:
+    def read(self, id_: str) -> Any:
         labels = read_label_map(self.paths[id_])
         if self.surveyed is not None and labels.coloured:
             return Panoptic(labels.ids, dict.fromkeys(labels.values, Segment()))
@@ -241,6 +343,34 @@ class PngLabels:
         contradicts = max(others, default=0) >= _SMALL_ID_LIMIT if taken_for_void else bool(others)
         if contradicts:
             raise _ambiguous_value_error(path, candidate)
+
+
+class ClassMapLabels(PngLabels):
+    """One label file for each item, whose values are class ids. 0 is a class, and void becomes `VOID_CLASS`."""
+
+    def __init__(
+        self,
+        paths: Mapping[str, Path],
+        ignore: int | None,
+        surveyed: frozenset[int] | None = None,
+        *,
+        voc_colours: bool,
+    ) -> None:
+        super().__init__(paths, ignore, surveyed)
+        self.voc_colours = voc_colours
+
+    def record(self, id_: str) -> Any:
+        return [self.ignore, self.voc_colours]
+
+    def read(self, id_: str) -> NDArray[Any]:
+        ids = read_class_map(self.paths[id_], self.voc_colours)
+        if self.surveyed is not None:
+            self._check_against_survey(self.paths[id_], _class_values(ids), self.surveyed)
+        if self.ignore is None:
+            return ids
+        signed = ids.astype(np.int16 if ids.itemsize == 1 else np.int64)
+        np.putmask(signed, ids == self.ignore, VOID_CLASS)
+        return signed
 
 
 class CityscapesLabels(PngLabels):
@@ -265,23 +395,43 @@ def _is_cityscapes(survey: Survey) -> bool:
     return known and any(value in _CITYSCAPES_INSTANCES for value in values)
 
 
-def png_labels(paths: Mapping[str, Path], ignore: int | str) -> tuple[PngLabels, list[str]]:
-    """Return the labels for these files, and notes on what was assumed. `ignore` is the value of `dataset.ignore`."""
+class LabelFiles(NamedTuple):
+    """A data set's labels, notes on what was assumed of them, and the names of their classes if those are known."""
+
+    labels: Labels
+    notes: list[str]
+    class_names: Sequence[str] | None = None
+
+
+def _cityscapes_labels(paths: Mapping[str, Path], void: int | None, as_classes: bool) -> LabelFiles:
+    labels = CityscapesLabels(paths, void)
+    note = "Labels were read as Cityscapes': classes that it does not evaluate are void"
+    if not as_classes:
+        return LabelFiles(labels, [f"{note}, and groups are crowds."])
+    names = _CITYSCAPES_STUFF | _CITYSCAPES_THINGS
+    classes = Classes({str(id_): train_id for train_id, id_ in enumerate(names)}, list(names.values()))
+    return LabelFiles(ClassLabels(labels, classes), [f"{note}."], classes.names)
+
+
+def label_files(paths: Mapping[str, Path], ignore: int | str, as_classes: bool) -> LabelFiles:
+    """Return the labels for these files, as segments or as class maps. `ignore` is the value of `dataset.ignore`."""
     files = [paths[id_] for id_ in sorted(paths)]
-    named_cityscapes = files[0].name.lower().endswith(CITYSCAPES_ENDINGS)
     given_void = ignore if isinstance(ignore, int) else None
-    if ignore != "auto" and not named_cityscapes:
-        return PngLabels(paths, given_void), []
-    survey = _survey(files)
-    if named_cityscapes and _is_cityscapes(survey):
-        note = "Labels were read as Cityscapes': classes that it does not evaluate are void, and groups are crowds."
-        return CityscapesLabels(paths, given_void), [note]
+    voc_colours = as_classes and has_voc_colours(files)
+    kind: Callable[..., Labels] = partial(ClassMapLabels, voc_colours=voc_colours) if as_classes else PngLabels
+
+    def values_of(path: Path) -> frozenset[int]:
+        return _class_values(read_class_map(path, voc_colours)) if as_classes else _segment_values(path)
+
+    survey = cache(partial(_survey, files, values_of))
+    if files[0].name.lower().endswith(CITYSCAPES_ENDINGS) and _is_cityscapes(survey()):
+        return _cityscapes_labels(paths, given_void, as_classes)
     if ignore != "auto":
-        return PngLabels(paths, given_void), []
-    void, values = _infer_void_value(survey), survey.union()
+        return LabelFiles(kind(paths, given_void), [])
+    void, values = _infer_void_value(survey()), survey().union()
     notes = []
     if void:
         notes.append(f"In the label PNGs {void} is void, since the other ids are small (dataset.ignore={void}).")
     elif candidate := _void_candidate(values):
         notes.append(f"The label PNGs were read as masks in which {candidate} is the object (dataset.ignore=none).")
-    return PngLabels(paths, void, values), notes
+    return LabelFiles(kind(paths, void, values), notes)

@@ -1,0 +1,3 @@
+_target_: noiseknob.models.saved.Saved
+root: ???
+gives: segments

@@ -1,0 +1,2 @@
+_target_: segmenter.Segmenter
+checkpoint: ???
