@@ -24,6 +24,7 @@ runtime:
   threads: null
   compile: auto
   overlap: auto
+  offload: auto
 
 paths:
   out: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${noiseknob:unique}

@@ -21,6 +21,7 @@ from noiseknob.plugins.imports import held_names, import_paths
 from noiseknob.reports.frames import Predictions, items_frame, parse_results, results_frame
 from noiseknob.reports.gather import ReportOutcome, report_folder, report_sweeps, write_partial_results
 from noiseknob.run import session
+from noiseknob.run.effects import check_swept_keys_act
 from noiseknob.run.planning import SweepConfig, check_sweep
 from noiseknob.run.prediction import PREDICT_CHOICES, PREDICT_OVERRIDES, predictions, save_image
 from noiseknob.run.runner import Runner
@@ -232,6 +233,15 @@ def unload() -> None:
     session.end()
 
 
+def check_request(request: SweepConfig, runner: Runner) -> Sweep:
+    """Check a sweep's points, its plot and its baseline, and return it. Nothing is written."""
+    checked = check_sweep(request, runner.components)
+    check_plot(checked)
+    if checked.baseline:  # Comparing the points without their results shows whether the baseline fits them.
+        Comparison([replace(checked, folder=Path(os.devnull))], checked.baseline)
+    return checked
+
+
 def run_sweep(
     request: SweepConfig, runner: Runner, say: Callable[[str], None], page: bool = True
 ) -> tuple[Sweep, ReportOutcome]:
@@ -239,13 +249,11 @@ def run_sweep(
 
     `say` is called with the tables as soon as they are known. `page` says whether report.html is written.
     """
-    checked = check_sweep(request, runner.components)
-    check_plot(checked)
-    if checked.baseline:  # Comparing the points without their results shows whether the baseline fits them.
-        Comparison([replace(checked, folder=Path(os.devnull))], checked.baseline)
+    checked = check_request(request, runner)
     with lock_folder(checked):
         try:
             runner.execute(checked, request.launcher)
+            check_swept_keys_act(checked, runner.components)
         except (KeyboardInterrupt, UserError):
             write_partial_results(checked)
             raise

@@ -1,6 +1,7 @@
 """Finds and loads a model's files, given a folder or a Hugging Face Hub id."""
 
 import importlib
+import math
 import pickle
 import warnings
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from noiseknob.errors import UserError, one_line
 from noiseknob.files import digest, digest_path, read_json
@@ -132,6 +135,23 @@ def preferred_weights(files: Iterable[Path]) -> list[Path]:
 def _variant(file: Path) -> str:
     """Return the variant in a weight file's name, such as `fp16` for `model.fp16-00001-of-00002.bin`, or ""."""
     return file.stem.partition(".")[2].partition("-")[0]
+
+
+def weight_count(files: Iterable[Path], itemsize: int = 4, prefixes: tuple[str, ...] = ("",)) -> int:
+    """Return the number of weights in these files, without loading them.
+
+    In safetensors files, the tensors with one of the `prefixes` count. Any other file counts by its size, with
+    `itemsize` bytes for each weight.
+    """
+    count = 0
+    for path in files:
+        try:
+            with safe_open(path, "numpy") as file:
+                names = [name for name in file.keys() if name.startswith(prefixes)]  # noqa: SIM118
+                count += sum(math.prod(file.get_slice(name).get_shape()) for name in names)
+        except SafetensorError:
+            count += path.stat().st_size // (2 if _variant(path) else itemsize)
+    return count
 
 
 def component_digest(folder: Path) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from noiseknob.run.gpus import probe_gpus
 from scripts.bench.timing import WORK, Row
 
 GPU = torch.cuda.is_available()
@@ -59,6 +60,9 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=7.75 if GPU else 30, help="what is not done by then is cut")
     arguments = parser.parse_args()
     deadline, work = time.monotonic() + 60 * arguments.minutes, arguments.work.absolute()
+    if problem := probe_gpus().problem:
+        print(f"error: {problem}", file=sys.stderr)
+        return 1
     print(_describe_machine(), flush=True)
 
     with ThreadPoolExecutor() as pool:  # Making the random weights needs no GPU, so it runs during the tests.

@@ -8,8 +8,10 @@ set -euo pipefail
 read -ra overrides <<<"${OVERRIDES:-}"
 after=()
 for table in ${TABLES:-table1 table5 table3 table7 table6 table4}; do
+  settings=("experiment=$table" "paths.out=outputs/paper/$table")
+  if [ "$table" = table4 ]; then settings+=(evaluator=xiqe_minigpt4); fi  # The paper's own judge.
   job=$(sbatch --parsable --job-name="noiseknob-$table" ${after[@]+"${after[@]}"} "$@" "$(dirname "$0")/sweep.sbatch" \
-    "experiment=$table" "paths.out=outputs/paper/$table" ${overrides[@]+"${overrides[@]}"})
+    "${settings[@]}" ${overrides[@]+"${overrides[@]}"})
   echo "$table: job $job, into outputs/paper/$table"
   after=("--dependency=afterany:${job%%;*}")
 done

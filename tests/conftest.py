@@ -25,6 +25,12 @@ COMMAND = [sys.executable, "-m", "noiseknob"]
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 
+def pytest_configure(config):
+    """Hides the GPUs from all but the `gpu` tests, also in subprocesses. `auto` would take half precision there."""
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session")
 def reference():
     if "NOISEKNOB_REFERENCE" not in os.environ:
@@ -208,7 +214,7 @@ def serve():
     servers = []
 
     def start(answer):
-        methods = {"do_GET": answer, "do_POST": answer, "log_message": lambda *arguments: None}
+        methods = dict.fromkeys(["do_GET", "do_POST", "do_PUT"], answer) | {"log_message": lambda *arguments: None}
         server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (BaseHTTPRequestHandler,), methods))
         server.handle_error = lambda *arguments: None  # A client that timed out has hung up.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -107,6 +107,39 @@ def pixart():
     return diffusers.PixArtSigmaPipeline(tokenizer(), t5(), vae(), network, diffusers.DPMSolverMultistepScheduler())
 
 
+def sana():
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 4, "num_cross_attention_heads": 2, "caption_channels": 8}
+    network = diffusers.SanaTransformer2DModel(
+        4, 4, **sizes, num_layers=1, cross_attention_head_dim=4, cross_attention_dim=8, sample_size=8
+    )
+    blocks = {f"{side}_block_types": ("ResBlock",) * 2 for side in ("encoder", "decoder")}
+    for side in ("encoder", "decoder"):
+        blocks |= {
+            f"{side}_block_out_channels": (8, 8),
+            f"{side}_layers_per_block": (1, 1),
+            f"{side}_qkv_multiscales": ((), ()),
+        }
+    autoencoder = diffusers.AutoencoderDC(latent_channels=4, attention_head_dim=2, **blocks)
+    gemma = transformers.Gemma2Config(
+        **TEXT | {"hidden_size": 8}, head_dim=4, num_key_value_heads=2, vocab_size=len(WORDS)
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.SanaPipeline(tokenizer(), transformers.Gemma2Model(gemma), autoencoder, network, scheduler)
+
+
+def schnell():
+    parts = flux().components
+    parts["transformer"] = loud(
+        type(parts["transformer"]).from_config(parts["transformer"].config, guidance_embeds=False)
+    )
+    return diffusers.FluxPipeline(**parts | {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler()})
+
+
+def class_conditional():
+    network = diffusers.UNet2DModel.from_config(ddpm().unet.config, sample_size=8, num_class_embeds=10)
+    return diffusers.ConsistencyModelPipeline(network, diffusers.CMStochasticIterativeScheduler())
+
+
 def marigold():
     zero_snr = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing", "prediction_type": "v_prediction"}
     scheduler = diffusers.DDIMScheduler(**BETAS, **zero_snr, clip_sample=False, set_alpha_to_one=False)

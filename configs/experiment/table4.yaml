@@ -10,9 +10,10 @@ experiment:
     - ["schedule.lam=1.0,1.1,1.2"]
   guesses:
     - The paper names no sampler, guidance or seed. We use DDIM with 50 steps and guidance 7.5.
-    - The published scores are another judge's (MiniGPT-4). Scores from different judges are not comparable.
+    - The published scores are MiniGPT-4's, which is evaluator=xiqe_minigpt4. Scores from different judges are not comparable.
   published:
     label: "published (by another judge, MiniGPT-4)"
+    judge: xiqe_minigpt4  # Under this evaluator, the label does not apply.
     model: [sd15]
     dataset: [drawbench]
     items: 200

@@ -19,8 +19,8 @@ SIDE, CROP, BATCH = 128, 48, 8
 
 def read_pair(image: Path, labels: Path) -> Tensor:
     """Return the mask and the image's three colours, from -1 to 1, with the shape (4, SIDE, SIDE)."""
-    mask = np.atleast_3d(Image.open(labels / f"{image.stem}.png")).any(2)
-    channels = np.dstack([255 * mask, Image.open(image).convert("RGB")])
+    mask = np.atleast_3d(np.asarray(Image.open(labels / f"{image.stem}.png"))).any(2)
+    channels = np.dstack([255 * mask, np.asarray(Image.open(image).convert("RGB"))])
     return interpolate(torch.tensor(channels).permute(2, 0, 1)[None] / 127.5 - 1, SIDE, mode="area")[0]
 
 

@@ -13,6 +13,7 @@ from noiseknob.models.pipelines.model import CIFAR, MARIGOLD
 from noiseknob.models.pipelines.source import PipelineFiles
 from noiseknob.models.sd import model as sd
 from noiseknob.tasks.generation.features import FEATURES
+from noiseknob.tasks.generation.judges import minigpt4_files
 from noiseknob.tasks.generation.judges.base import WEIGHTS
 
 _COCO_LICENCE = "annotations CC BY 4.0 (COCO Consortium); each image under its Flickr owner's licence"
@@ -29,6 +30,8 @@ _LICENCES = {
     "marigold": "RAIL++-M",
     "features": f"see the model card at https://huggingface.co/{FEATURES.default}",
     "drawbench": "none stated (Saharia et al., Google Research)",
+    "minigpt4": "non-commercial (Vicuna v0, under LLaMA's licence); MIT (BLIP-2); BSD 3-Clause (the projection); "
+    "none stated (X-IQE's questions)",
     "judge": f"see the model card at https://huggingface.co/{WEIGHTS.default}",
 }
 _HUB: dict[str, HubFiles | PipelineFiles] = {
@@ -45,9 +48,9 @@ _HUB: dict[str, HubFiles | PipelineFiles] = {
 def main(arguments: Namespace) -> int:
     """Print the licence of what was asked for, and download it. Return the exit status."""
     what, data = arguments.what, home() / "data"
-    if arguments.id and what not in _HUB:
-        raise UserError(f"--id applies only to {', '.join(_HUB)}; leave it out")
-    licence = f"see the model card of {arguments.id}" if arguments.id else _LICENCES[what]
+    if arguments.id and what not in (*_HUB, "minigpt4"):
+        raise UserError(f"--id applies only to {', '.join(_HUB)} and minigpt4; leave it out")
+    licence = f"see the model card of {arguments.id}" if arguments.id and what in _HUB else _LICENCES[what]
     print(f"Licence: {licence}", flush=True)
     files = {
         "coco": [(source, data / "coco") for source in downloads.COCO],
@@ -58,12 +61,15 @@ def main(arguments: Namespace) -> int:
         "nyu": [(downloads.NYU, data / "nyu")],
         "ldmseg": [(downloads.LDMSEG, home() / "weights")],
         "drawbench": [(downloads.DRAWBENCH, data)],
+        "minigpt4": [(downloads.XIQE_QUESTIONS, data)],
     }
     for source, folder in files.get(what, []):
         downloads.fetch(source, folder, check_checkpoint if what == "ldmseg" else None)
         print(f"Ready: {folder / (source.members[0] if source.members else source.file)}")
     if fetch_dataset := {"coco100": downloads.fetch_coco100, "cifar10": downloads.fetch_cifar10}.get(what):
         print(f"Ready: {fetch_dataset(data / what)}")
+    if what == "minigpt4":
+        print(f"Ready: {minigpt4_files.download(arguments.id or minigpt4_files.DEFAULT).vicuna}")
     if hub := _HUB.get(what):
         print(f"Ready: {hub.fetch(arguments.id or hub.default)}")
     return 0

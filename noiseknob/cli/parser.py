@@ -11,7 +11,7 @@ from noiseknob.config.groups import choices
 INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _DOWNLOADS = (
     *("coco", "coco100", "ade20k", "drawbench", "cifar10", "nyu"),
-    *("dinoseg", "ldmseg", "sd15", "diffusers", "marigold", "judge", "features"),
+    *("dinoseg", "ldmseg", "sd15", "diffusers", "marigold", "judge", "minigpt4", "features"),
 )
 
 
@@ -70,6 +70,9 @@ def parsers(config_dir: Path | None) -> tuple[argparse.ArgumentParser, dict[str,
         "run", "sample and score one point, or with -m a sweep", "-m schedule.lam=1.0,1.3 dataset.limit=32"
     )
     run.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the first point's config, and stop")
+    run.add_argument(
+        "--dry-run", action="store_true", help="check everything, print the points and any sbatch script, and stop"
+    )
     run.add_argument("--resolve", action="store_true", help="print that config with its interpolations filled in")
     run.add_argument(
         "-i", "--info", nargs="?", const="all", metavar="TOPIC", help=f"print Hydra's info on: {', '.join(INFO_TOPICS)}"
@@ -140,7 +143,9 @@ def parsers(config_dir: Path | None) -> tuple[argparse.ArgumentParser, dict[str,
 
     download = add_command("download", "fetch a data set or weights", "coco")
     download.add_argument("what", choices=_DOWNLOADS)
-    download.add_argument("--id", help="for downloads from the Hub: a Hub id to use instead of the default")
+    download.add_argument(
+        "--id", help="for downloads from the Hub: a Hub id to use instead of the default; or minigpt4-7b"
+    )
 
     dashboard = add_command("dashboard", "make the W&B workspace", "--entity my-team")
     for logged in (report, dashboard):

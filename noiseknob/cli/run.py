@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from omegaconf import OmegaConf
 
-from noiseknob.api import run_sweep
+from noiseknob.api import check_request, run_sweep
 from noiseknob.cli.parser import INFO_TOPICS
 from noiseknob.cli.report import parse_baseline, report_failures, say
 from noiseknob.config.compose import compose, first_config, print_info
@@ -16,6 +16,7 @@ from noiseknob.plugins.imports import import_paths
 from noiseknob.reports.gather import ReportOutcome, report_sweeps
 from noiseknob.run import session
 from noiseknob.run.planning import SweepConfig
+from noiseknob.run.preview import preview
 from noiseknob.sweeps.sweep import Sweep
 
 _TABLE_1_HINT = """
@@ -68,6 +69,10 @@ def main(arguments: Namespace) -> int:
             print(OmegaConf.to_yaml(config), end="")
             return 0
         request = replace(compose_request(arguments, arguments.multirun), baseline=parse_baseline(arguments.baseline))
+        if arguments.dry_run:
+            request = replace(request, dry_run=True)
+            print(*preview(check_request(request, runner), request, runner.components), sep="\n")
+            return 0
         try:
             sweep, gathered = run_sweep(request, runner, say)
         except KeyboardInterrupt:

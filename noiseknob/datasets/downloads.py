@@ -69,6 +69,11 @@ DRAWBENCH = Download(
     "https://huggingface.co/datasets/sayakpaul/drawbench/resolve/main/DrawBench%20Prompts%20-%20Sheet1.csv",
     "drawbench.csv",
 )
+XIQE_QUESTIONS = Download(
+    "https://raw.githubusercontent.com/Schuture/Benchmarking-Awesome-Diffusion-Models/"
+    "1832304b0b60dca22c5bdfeb9aa2156c36fabc9d/X-IQE/README.md",
+    "xiqe_questions.md",
+)
 NYU = Download(
     "https://share.phys.ethz.ch/~pf/bingkedata/marigold/evaluation_dataset/nyuv2/nyu_labeled_extracted.tar",
     "nyu_labeled_extracted.tar",

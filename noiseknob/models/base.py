@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_IMAGE_SIZE = 2048
+WORKING_BYTES = 4 * 2**30  # An estimate of the GPU memory that a model needs beyond its weights, for one item.
 NOTHING = "nothing"
 INPUTS = ("image", "prompt", NOTHING)
 
@@ -60,7 +61,15 @@ class Model:
 
         self.open_outputs: Callable[[Sequence[Mapping[str, Any]]], Any] | None = members.hook("open_outputs", "items")
         if not self.open_outputs:
-            self.load: Callable[[torch.device, torch.dtype], Any] = members.method("load", "device", "dtype")
+            self.load_takes_offload = _third_parameter(getattr(instance, "load", None)) == "offload"
+            parameters = ("device", "dtype", "offload") if self.load_takes_offload else ("device", "dtype")
+            self.load: Callable[..., Any] = members.method("load", *parameters)
+        self.half_precision: Callable[[], str] = members.hook("half_precision", default=lambda: "float16")
+        self.weight_count: Callable[[], int] = members.hook("weight_count", default=lambda: 0)
+        self.falls_back_to_cpu = bool(members.choice("falls_back_to_cpu", (True, False), False))
+        self.must_change_outputs: Sequence[str] = members.value(
+            "must_change_outputs", list_of(is_name), "a list of arguments", ()
+        )
         self.check: Callable[[bool], None] = members.method("check", "fetch", default=lambda fetch: None)
         self.fingerprint: Callable[[], Any] | None = members.method("fingerprint", default=None)
         self.accepts: Callable[[str, Schedule, Sampler], None]

@@ -86,6 +86,7 @@ class Saved:
     takes: ClassVar = "image"
     batch_sizes: ClassVar = {"cpu": 32, "cuda": 32, "mps": 32}
     cpu_workers: ClassVar = 4
+    falls_back_to_cpu: ClassVar = True
 
     def fingerprint(self) -> str:
         """Return the kind of output alone, because each item's key covers the content of its file."""

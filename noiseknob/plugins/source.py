@@ -42,6 +42,7 @@ _COMPUTE_NOTHING = (
     *("store.usage", "tasks.depth.drawing", "tasks.drawing", "tasks.evaluator", "tasks.registry"),
     *("tasks.semantic.drawing", "tasks.semantic.export"),
     *("tasks.segmentation.drawing", "tasks.segmentation.export", "tasks.segmentation.pq_files"),
+    *("run.effects", "run.gpus", "run.preview", "models.pipelines.memory"),
     *("run.controls", "run.gallery", "run.keys", "run.launcher", "run.past", "run.placement", "run.planning"),
     *("run.point", "run.pool", "run.prediction", "run.requests", "run.runner", "run.session", "run.slurm"),
 )

@@ -16,6 +16,7 @@ SECTIONS = {
     "semantic": ("miou", "dice", "boundary_iou", "accuracy", "ece"),
     "consistency": ("miou", "dice", "pooled_iou"),
     "xiqe": ("overall", "fidelity", "alignment", "aesthetics"),
+    "xiqe_minigpt4": ("overall", "fidelity", "alignment", "aesthetics"),
     "vqascore": ("vqascore",),
     "distribution": ("kid", "fd", "precision", "recall", "density", "coverage", "vendi"),
     "diversity": ("diversity",),

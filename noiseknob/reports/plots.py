@@ -88,7 +88,8 @@ def _metric_chart(metric: Metric, curves: Sequence[Series], suffix: str) -> Char
         traces.append(_with_intervals(Trace(name, x, _values(series, metric), shade, line), series, metric))
         if any(metric.name in row.point.published for row in series.rows):
             y = [row.point.published.get(metric.name, math.nan) for row in series.rows]
-            name = "published (another judge)" if judges else "published"
+            sweep = series.rows[0].results[0].sweep
+            name = "published (another judge)" if sweep.has_other_judge_than_published else "published"
             published.append(
                 Trace(name, x, y, shade, "dotted" if numeric else "none", "diamond", in_legend=not published)
             )

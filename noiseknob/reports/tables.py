@@ -229,8 +229,11 @@ def _ranking_tables(comparison: Comparison) -> list[TextTable]:
 
 def _main_caption(comparison: Comparison) -> str:
     """Return the main table's caption, which mentions published figures if there are any."""
-    published = [sweep.experiment["published"] for sweep in comparison.sweeps if any(p.published for p in sweep.points)]
-    return "Measured" + (f", beside the {published[0].get('label', 'published')} figures" if published else "")
+    if not (sweep := next((sweep for sweep in comparison.sweeps if any(p.published for p in sweep.points)), None)):
+        return "Measured"
+    published = sweep.experiment["published"]
+    same_judge = "judge" in published and not sweep.has_other_judge_than_published
+    return f"Measured, beside the {'published' if same_judge else published.get('label', 'published')} figures"
 
 
 def tables(comparison: Comparison, categories: Sequence[Row]) -> list[TextTable]:

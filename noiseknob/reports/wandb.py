@@ -1,8 +1,10 @@
 """Publishes a comparison to W&B: one run for each point, and a summary run with the curves."""
 
+import contextlib
 import os
 import re
 import shutil
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ import numpy as np
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row, describe
 from noiseknob.analysis.series import Series, is_number, series_of
-from noiseknob.files import digest
+from noiseknob.files import digest, write
 from noiseknob.reports.examples import Examples
 from noiseknob.reports.tables import row_numbers
 from noiseknob.schedules.knobs import KNOBS
@@ -86,10 +88,26 @@ def _summary_steps(comparison: Comparison, curves: Sequence[Series]) -> list[dic
     ]
 
 
+def _online_run(offline_id: str, records: Path, options: dict[str, Any]) -> Any:
+    """Resume the run that was published for this id, or start one under a new id if W&B does not have it.
+
+    W&B refuses the id of a deleted run, and its client then retries until it times out. So no run is created under an
+    id that may have been used. `records` has a file with the id of each run that was.
+    """
+    import wandb
+
+    record = records / offline_id
+    with contextlib.suppress(wandb.errors.UsageError):  # There is no such run.
+        return wandb.init(id=record.read_text() if record.exists() else offline_id, resume="must", **options)
+    new_id = f"{offline_id}-{uuid.uuid4().hex[:8]}"
+    write(record, new_id)
+    return wandb.init(id=new_id, resume="allow", **options)
+
+
 def publish(folders: Sequence[Path], baseline: Mapping[str, Any], logger: Mapping[str, Any], out: Path) -> None:
     """Log the sweeps in these folders to W&B, and keep W&B's files under `out`.
 
-    Run ids are derived from the sweeps' ids, so publishing again updates the same runs.
+    Publishing again updates the same runs, and replaces those that were deleted.
     """
     # Staged files stay with the runs, so that they can be synced from another machine.
     os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_DATA_DIR=str(out / "wandb"))
@@ -112,11 +130,12 @@ def publish(folders: Sequence[Path], baseline: Mapping[str, Any], logger: Mappin
         if logger["mode"] == "offline":
             for folder in list((out / "wandb").glob(f"offline-run-*-{run_id}")):
                 shutil.rmtree(folder)
-        online = {"resume": "allow"} if logger["mode"] == "online" else {}
-        options: Any = {"id": run_id, "name": name, "group": group, "job_type": kind, "config": config, **online}
-        with wandb.init(
-            entity=logger["entity"], project=logger["project"], dir=out, reinit="create_new", **options
-        ) as run:
+        options = {"entity": logger["entity"], "project": logger["project"], "dir": out, "reinit": "create_new"}
+        options |= {"name": name, "group": group, "job_type": kind, "config": config}
+        online = logger["mode"] == "online"
+        with (
+            _online_run(run_id, out / "wandb/published", options) if online else wandb.init(id=run_id, **options) as run
+        ):
             if online and run.summary.get("content") == content:
                 return
             if kind == "summary":

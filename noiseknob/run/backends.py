@@ -97,7 +97,7 @@ class Backend(ABC):
     def outputs(self, context: Context, samples: Sequence[Sample], previous: Results) -> Iterator[Outputs]:
         """Yield the model's outputs for these samples, in order and in groups. The last stage stores them."""
 
-    def load(self, device: str, precision: str, threads: int) -> "Engine":
+    def load(self, device: str, precision: str, threads: int, offload: bool | str) -> "Engine":
         """Load the model onto a device. A backend that samples nothing is never asked."""
         raise NotImplementedError
 
@@ -159,10 +159,10 @@ class LoopBackend(Backend):
             StageKey("outputs", thresholds, {"decoder": fingerprint.decode}, {"decoder": weights.builtin.key()}),
         ]
 
-    def load(self, device: str, precision: str, threads: int) -> "Engine":
+    def load(self, device: str, precision: str, threads: int, offload: bool | str) -> "Engine":
         from noiseknob.run.engine import LoopEngine
 
-        return LoopEngine(self.model, device, precision, threads)
+        return LoopEngine(self.model, device, precision, threads, offload)
 
     def _encode(self, context: Context, samples: Sequence[Sample], _: Results) -> Iterator[Results]:
         encodings = {}
@@ -210,10 +210,10 @@ class PipelineBackend(Backend):
         content = {"pipeline": [weights.key(), weights.fingerprint]} | _levels(schedule)
         return [StageKey("samples", settings, content, {"model": weights.builtin.key(), "pipeline": self.code.key()})]
 
-    def load(self, device: str, precision: str, threads: int) -> "Engine":
+    def load(self, device: str, precision: str, threads: int, offload: bool | str) -> "Engine":
         from noiseknob.run.engine import PipelineEngine
 
-        return PipelineEngine(self.model, device, precision, threads)
+        return PipelineEngine(self.model, device, precision, threads, offload)
 
     def outputs(self, context: Context, samples: Sequence[Sample], previous: Results) -> Iterator[Outputs]:
         inputs = {first: context.input(first) for first in {sample._replace(number=0) for sample in samples}}

@@ -113,11 +113,12 @@ class Engine(ABC):
         limit: The largest batch that fits in memory, once that is known.
     """
 
-    def __init__(self, model: Model, device: str, precision: str, threads: int) -> None:
+    def __init__(self, model: Model, device: str, precision: str, threads: int, offload: bool | str = "auto") -> None:
         self.device, self._threads = torch.device(device), threads
         self._cuda = self.device.type == "cuda"
         self.name = torch.cuda.get_device_name(self.device) if self._cuda else self.device.type
-        self.loaded = self._run(lambda: model.load(self.device, getattr(torch, precision)), "the weights")
+        extra = [offload] if model.load_takes_offload else []
+        self.loaded = self._run(lambda: model.load(self.device, getattr(torch, precision), *extra), "the weights")
         self.compiler, self._compilable = Compiler(), True
         self.limit: int | None = None
         self._batches, self._seconds_per_sample = 0, 0.0
@@ -175,7 +176,8 @@ class Engine(ABC):
                     raise
                 cause = one_line(error)[:120]
         raise OutOfMemory(
-            f"{self.name} is out of memory for {what} ({cause}); free it, or choose a smaller model or image_size"
+            f"{self.name} is out of memory for {what} ({cause}); free it, set runtime.offload=true, or choose a "
+            "smaller model or image_size"
         )
 
     def _run_or_retry(self, work: Callable[[], T], what: str) -> T:
@@ -213,8 +215,8 @@ def _set_flags(threads: int, benchmark: bool) -> None:
 class LoopEngine(Engine):
     """Runs a network through noiseknob's own loop. Its samples are final latents."""
 
-    def __init__(self, model: Model, device: str, precision: str, threads: int) -> None:
-        super().__init__(model, device, precision, threads)
+    def __init__(self, model: Model, device: str, precision: str, threads: int, offload: bool | str = "auto") -> None:
+        super().__init__(model, device, precision, threads, offload)
         self.network, self._levels = Network(self.loaded, model), model.levels
         self._denoise = self.compiler.wrap(self.network.denoise)
 
@@ -279,8 +281,8 @@ class LoopEngine(Engine):
 class PipelineEngine(Engine):
     """Runs a pipeline. Its conditions are the inputs themselves, and its samples are the outputs."""
 
-    def __init__(self, model: Model, device: str, precision: str, threads: int) -> None:
-        super().__init__(model, device, precision, threads)
+    def __init__(self, model: Model, device: str, precision: str, threads: int, offload: bool | str = "auto") -> None:
+        super().__init__(model, device, precision, threads, offload)
         members = Members("model's pipeline", self.loaded)
         self._generate: Generate = members.method("generate", "inputs", "generators", "schedule", "sampler")
         modules = list_of(lambda value: isinstance(value, torch.nn.Module))

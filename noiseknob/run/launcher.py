@@ -20,7 +20,8 @@ from noiseknob.plugins.imports import import_from_source
 from noiseknob.processes import exit_with
 from noiseknob.run import slurm
 from noiseknob.run.gallery import save_gallery
-from noiseknob.run.placement import compile_warning, torch_is_cpu_only
+from noiseknob.run.gpus import torch_is_cpu_only
+from noiseknob.run.placement import compile_warning
 from noiseknob.run.runner import DataCheck, Runner, record_error
 from noiseknob.run.slurm import GONE
 from noiseknob.store.cache import Cache
@@ -179,15 +180,21 @@ class Launcher:
     max_num_timeout: int
     parameters: dict[str, Any]  # For submitit's `update_parameters`.
 
-    def check(self) -> None:
-        """Raise UserError if SLURM is needed but not installed, or if a job would have several nodes or tasks."""
+    def check_installed(self) -> None:
         if self.cluster == "slurm" and not (shutil.which("sbatch") and shutil.which("srun")):
             raise UserError("this launcher needs SLURM, and sbatch is not on PATH; run it on a login node")
+
+    def check(self) -> None:
+        """Raise UserError if a job would have several nodes or tasks."""
         for key in ("nodes", "tasks_per_node"):
             if self.parameters.get(key, 1) != 1:
                 raise UserError(
                     f"hydra.launcher.{key} must be 1: a point is one task, which starts a worker for each GPU"
                 )
+
+    def script(self, jobs: int) -> str:
+        """Return the sbatch script that would run so many points."""
+        return slurm.sbatch_script(self.logs, self.parameters, jobs)
 
     def launch(self, sweep: Sweep, runner: Runner) -> None:
         """Submit the points that are not in the store, and wait for them. On SLURM the jobs outlive this process."""

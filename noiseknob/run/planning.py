@@ -61,6 +61,7 @@ class SweepConfig:
     command: list[str] = field(default_factory=list)  # As typed, from the program's name on.
     baseline: Mapping[str, Any] = field(default_factory=dict)  # As for `report --baseline`.
     controls: bool = True  # Whether baselines are also scored under stricter thresholds.
+    dry_run: bool = False  # Whether it is only checked. Nothing is then downloaded, and SLURM need not be installed.
 
 
 def _published(point: PointSpec, table: dict[str, Any]) -> dict[str, float]:
@@ -135,6 +136,8 @@ def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
     Raises:
         UserError: If anything is wrong with any point.
     """
+    if sweep.launcher and not sweep.dry_run:
+        sweep.launcher.check_installed()
     components.runs_in_jobs = sweep.launcher is not None
     configs = [components.normalise(config) for config in sweep.points]
     specs: dict[str, PointSpec] = {}
@@ -142,9 +145,9 @@ def check_sweep(sweep: SweepConfig, components: Components) -> Sweep:
     for config, given in zip(configs, sweep.points, strict=True):
         point = components.point(config)
         # Compute nodes are often offline, so for them every file must be on disk already.
-        point.check(fetch=not (sweep.launcher and sweep.launcher.cluster == "slurm"))
-        if not sweep.launcher and point.runtime.device.startswith("cuda"):
-            point.placement()  # Raises UserError if that GPU does not exist.
+        point.check(fetch=not (sweep.dry_run or (sweep.launcher and sweep.launcher.cluster == "slurm")))
+        if not sweep.launcher:
+            point.placement()  # Raises UserError if the GPU does not exist, or cannot be used.
         spec = _point_spec(point, given["choices"], sweep)
         specs.setdefault(spec.name, spec)
         notes += _notes(point)

@@ -13,7 +13,7 @@ from pydantic import SecretStr
 from noiseknob.datasets.selection import SELECTION_KEYS, Dataset, Items, Selection
 from noiseknob.errors import UserError, one_line
 from noiseknob.files import Watch, digest
-from noiseknob.models.base import INPUTS, NOTHING, Model
+from noiseknob.models.base import INPUTS, NOTHING, WORKING_BYTES, Model
 from noiseknob.plugins.build import (
     TARGET,
     Spec,
@@ -28,8 +28,9 @@ from noiseknob.plugins.build import (
 from noiseknob.plugins.identity import ClassCode, classes_in
 from noiseknob.plugins.members import is_number
 from noiseknob.plugins.secrets import export_secrets, hide_secrets
+from noiseknob.processes import free_memory
 from noiseknob.run.backends import Backend, LoopBackend, PipelineBackend, SavedBackend
-from noiseknob.run.placement import Placement, Runtime
+from noiseknob.run.placement import ANY_AUTOMATIC_PRECISION, Placement, Runtime
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import KNOBS, MODEL, Schedule
 from noiseknob.store.keys import Item
@@ -68,6 +69,7 @@ class Components:
         self.runs_in_jobs = False  # Whether a launcher runs the points.
         self._results: dict[str, Any] = {}
         self._code: dict[Callable[..., Any], ClassCode] = {}
+        self._prepared: set[Evaluator] = set()
         self._item_hashes: dict[tuple[Dataset, str, str], str] = {}
 
     def once(self, compute: Callable[[], T], *key: Any) -> T:
@@ -92,6 +94,22 @@ class Components:
 
     def dataset(self, spec: Spec) -> Dataset:
         return self.once(lambda: Dataset(build("dataset", spec)), "dataset", spec)
+
+    def prepare(self, evaluator: Evaluator, device: str, watch: Watch) -> None:
+        """Load what an evaluator needs, unless it is loaded. Other evaluators release their networks first."""
+        if evaluator not in self._prepared:
+            self.release_evaluators()
+            evaluator.prepare(device)
+            watch.check()
+            self._prepared.add(evaluator)
+
+    def release_evaluators(self) -> None:
+        """Free the networks of all evaluators that can load them again."""
+        for evaluator in list(self._prepared):
+            if evaluator.release:
+                evaluator.release()
+                self._prepared.remove(evaluator)
+                free_memory()
 
     def item_hash(self, dataset: Dataset, what: str, id_: str) -> str:
         """Return the hash of an item's `"input"` or `"truth"`."""
@@ -277,7 +295,27 @@ class Point:
 
     def placement(self) -> Placement:
         batches = math.ceil(len(self.items.ids) * self.samples_per_item / self.batch_size("cpu"))
-        return self.runtime.placement(min(self.model.cpu_workers, batches, len(self.items.ids)))
+        return self.runtime.placement(
+            min(self.model.cpu_workers, batches, len(self.items.ids)), self.model.falls_back_to_cpu
+        )
+
+    def precisions(self, placement: Placement) -> list[str]:
+        """Return the dtypes to try, in order."""
+        if (half := self.model.half_precision()) not in ANY_AUTOMATIC_PRECISION:
+            raise UserError(
+                f"the model's half_precision() gave {half!r}; return {' or '.join(ANY_AUTOMATIC_PRECISION)}"
+            )
+        return self.runtime.precisions(placement, half)
+
+    def scores_after_sampling(self, placement: Placement, precision: str) -> bool:
+        """Return whether the model and the evaluator's network take turns on a GPU, because both do not fit."""
+        if self.runtime.offload is False or not (self.evaluator.release and self.evaluator.weight_count()):
+            return False
+        if self.runtime.offload is True or placement.kind != "cuda":
+            return self.runtime.offload is True
+        model_bytes = self.model.weight_count() * (4 if precision == "float32" else 2)
+        needed = model_bytes + 2 * self.evaluator.weight_count() + 2 * WORKING_BYTES
+        return needed * placement.devices.count(placement.devices[0]) > placement.gpus.memory
 
     def each_item(self) -> Iterator[Item]:
         """Yield the items. Each is hashed when its turn comes, so that a large data set starts at once."""
@@ -298,15 +336,6 @@ class Point:
         self.model.accepts(self.takes, self.schedule, self.sampler)
         once(lambda: self.evaluator.check(fetch), "check", str(id(self.evaluator)))
         self.classes()  # Records which of the caller's modules the workers will need.
-
-    def prepare_evaluator(self, device: str, watch: Watch) -> None:
-        """Load what the evaluator needs, once in a command."""
-
-        def prepare() -> None:
-            self.evaluator.prepare(device)
-            watch.check()
-
-        self.components.once(prepare, "prepare", str(id(self.evaluator)))
 
     def _check_settings(self) -> None:
         """Raise UserError unless the schedule, sampler, thresholds and evaluator suit the model and its task."""

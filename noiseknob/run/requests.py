@@ -26,6 +26,7 @@ class Job(NamedTuple):
     model_key: str  # The loaded model is kept while this stays the same.
     model_fingerprint: str  # The hash of what the model's `fingerprint()` returned.
     earlier_code: Sequence[str]  # For `EvaluatorCache`.
+    takes_turns: bool = False  # Whether the model and the evaluator's network are never loaded together.
 
 
 class SamplingOptions(NamedTuple):
@@ -56,6 +57,15 @@ class ScoreItems:
 
 
 @dataclass
+class MakePredictions:
+    """A request to store all predictions that scoring these items will need. The reply has no value."""
+
+    job: Job
+    items: Sequence[Item]
+    remaining: int = 0
+
+
+@dataclass
 class ScoreControls:
     """A request to score the items' samples under other thresholds. The value maps each item to its scores."""
 
@@ -81,7 +91,7 @@ class TryCompile:
     item: Item
 
 
-Request = ScoreItems | ScoreControls | ScoreSet | TryCompile
+Request = ScoreItems | MakePredictions | ScoreControls | ScoreSet | TryCompile
 
 
 @dataclass

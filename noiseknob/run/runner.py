@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Protocol
@@ -28,7 +28,7 @@ from noiseknob.run.past import remember
 from noiseknob.run.placement import Placement, compile_warning
 from noiseknob.run.point import Components, Point
 from noiseknob.run.pool import WorkerPool
-from noiseknob.run.requests import Job, Reply, Request, ScoreControls, ScoreItems, ScoreSet, TryCompile
+from noiseknob.run.requests import Job, MakePredictions, Reply, Request, ScoreControls, ScoreItems, ScoreSet, TryCompile
 from noiseknob.run.worker import stored_result
 from noiseknob.store.keys import Item, score_key, set_score_key
 from noiseknob.sweeps.folder import write_sweep_file
@@ -43,6 +43,9 @@ _HEAD_START_SECONDS = 1.0
 class PointLauncher(Protocol):
     def launch(self, sweep: Sweep, runner: "Runner") -> None:
         """Run the sweep's points as jobs, and wait for them."""
+
+
+_OVERFLOWED = "overflowed"  # Its key among a point's timings: this precision is not to be tried again.
 
 
 class _NotStored(Exception):
@@ -64,7 +67,11 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
     def __init__(self) -> None:
         self.components = Components()
         self._pool: WorkerPool | None = None
-        self._warned = ""  # The command that was last told of a failed compile.
+
+    def _warn_once(self, warning: str | None, topic: str) -> None:
+        """Print a warning, unless this command has printed one on that topic."""
+        if warning:
+            self.components.once(lambda: tqdm.write(f"warning: {warning}", sys.stderr), "warning", topic)
 
     def __exit__(self, *_: object) -> None:
         if self._pool:
@@ -123,7 +130,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
 
         def checked(request: Request) -> Request:
             data_check.raise_error()
-            if isinstance(request, ScoreItems):
+            if isinstance(request, ScoreItems | MakePredictions):
                 request.remaining = (bar.total - bar.n) // len(placement.devices)
             return request
 
@@ -131,19 +138,28 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
             replies = self._pool_for(placement).run(map(checked, requests), self.components, sweep.import_paths)
             with contextlib.closing(replies):
                 for reply in replies:
-                    if self._warned != self.components.id and (warning := compile_warning(reply.compile)):
-                        tqdm.write(f"warning: {warning}", sys.stderr)
-                        self._warned = self.components.id
+                    self._warn_once(compile_warning(reply.compile), "compile")
                     yield reply
 
-        precisions = point.runtime.precisions(placement)
+        self._warn_once(placement.gpus.problem and f"running on the CPU, because {placement.gpus.problem}", "gpus")
+        precisions = point.precisions(placement)
+        overflowed: set[str] = self.components.once(set, "overflowed", point.config["model"])
         for precision in precisions:
             bar.update(start - bar.n)
-            try:
-                return PointRun(sweep, spec, point, precision, send, placement).run(bar.update)
-            except NotFinite:
-                if precision == precisions[-1]:
-                    raise
+            run = PointRun(sweep, spec, point, precision, send, placement)
+            store, is_last = run.job.store, precision == precisions[-1]
+            if precision == "float32" and not placement.gpus.have_bfloat16 and point.runtime.precision != precision:
+                self._warn_once("this GPU has no bfloat16, so the model runs in float32, which is slower", "bfloat16")
+            # After one point has overflowed, the model's other points do not load it again in that precision.
+            has_samples = store[point.backend.stages[-1].name].folder.exists()
+            if is_last or not (_OVERFLOWED in store["timings"] or (precision in overflowed and not has_samples)):
+                try:
+                    return run.run(bar.update)
+                except NotFinite:
+                    if is_last:
+                        raise
+            overflowed.add(precision)
+            store["timings"].put({_OVERFLOWED: b"1"})
 
     def _pool_for(self, placement: Placement) -> WorkerPool:
         if self._pool and self._pool.placement != placement:
@@ -179,6 +195,7 @@ class PointRun:
             digest([model.key(), model.fingerprint]),
             digest(model.fingerprint),
             keys_of(point).earlier.trusted_code(),
+            placement is not None and point.scores_after_sampling(placement, precision),
         )
         self._work: Counter[str] = Counter()
         self._device: str | None = None
@@ -195,6 +212,8 @@ class PointRun:
                     writer.add(result)
                     on_item()
 
+                if self.job.takes_turns:
+                    self._make_predictions()
                 self._score_items(take)
                 if point.evaluator.check_scores:
                     point.evaluator.check_scores(writer.columns())
@@ -213,6 +232,13 @@ class PointRun:
         finally:  # A failed point leaves caches behind too.
             for cache in (*store.caches.values(), *search.caches):
                 cache.label(self.spec.choices.get("model") or self.spec.setting("model._target_"))
+
+    def _make_predictions(self) -> None:
+        """Have the workers store the predictions of all items that lack scores, before any is scored."""
+        unscored = (item for item in self.point.each_item() if not stored_result(self.point, self.job.store, item))
+        with self._replies(MakePredictions(self.job, items) for items in self._batches(unscored)) as replies:
+            deque(replies, maxlen=0)
+        self.job = self.job._replace(store=self.job.store.reopened())
 
     def _score_items(self, take: Callable[[ItemResult], None]) -> None:
         """Call `take` with each item's result, from the store or else from a worker."""
@@ -325,6 +351,11 @@ class DataCheck:
             self._error = error
         except Exception:  # A bug in a user's data set. The worker that reads the item reports it.
             return
+
+    def finish(self) -> None:
+        """Wait until every file has been read, and raise the error of the first bad one."""
+        self._thread.join()
+        self.raise_error()
 
     def raise_error(self) -> None:
         """Raise the error of the first bad file, if one has been found."""

@@ -1,7 +1,6 @@
 """The scope of one command or call from Python. Calls share a runner, so that the model stays loaded between them."""
 
 import contextlib
-import gc
 import os
 import sys
 import threading
@@ -11,6 +10,7 @@ from multiprocessing.util import Finalize
 
 from noiseknob.errors import ignore_needless_warnings
 from noiseknob.plugins.imports import user_modules
+from noiseknob.processes import free_memory
 from noiseknob.run.point import Components
 from noiseknob.run.runner import Runner
 
@@ -41,9 +41,7 @@ def end() -> None:
     """Stop the shared runner's workers, and free its model."""
     with _lock:
         _close()
-    gc.collect()
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()
+    free_memory()
 
 
 def _close() -> None:

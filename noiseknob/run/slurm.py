@@ -7,13 +7,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import submitit
 from tqdm import tqdm
 
 from noiseknob.errors import one_line
 
 GONE = "unknown to SLURM"  # SLURM forgets a job minutes after its end, and a cancelled array task at once.
-# From 22.05 to 23.11, srun does not take the job's --cpus-per-task, and binds the task to one CPU.
-_PASS_CPUS_ON = 'if [ -n "${SLURM_CPUS_PER_TASK:-}" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi'
 _JOB_VARIABLES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_")
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")  # Kept, unlike in submitit's `clean_env`.
 _OTHER_MEMORY_OPTIONS = {"mem", "mem_per_cpu", "mem_per_gpu"}
@@ -26,14 +25,37 @@ def _sbatch_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def submitit_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the parameters to give submitit, with a setup line that passes the job's CPUs on to srun.
+    """Return the parameters to give submitit, with the job's CPUs as an option of srun.
+
+    From 22.05 to 23.11, srun does not take the job's `--cpus-per-task`, and binds the task to one CPU. Later versions
+    abort if an environment variable passes it on.
 
     A preset's `mem_gb` is dropped if memory is requested in another way, since sbatch takes only one.
     """
-    result = {**parameters, "slurm_setup": [_PASS_CPUS_ON, *parameters.get("slurm_setup", ())]}
+    result = dict(parameters)
+    if cpus := _sbatch_options(parameters).get("cpus_per_task"):
+        result["slurm_srun_args"] = [f"--cpus-per-task={cpus}", *parameters.get("slurm_srun_args", ())]
     if _OTHER_MEMORY_OPTIONS & _sbatch_options(parameters).keys():
         result.pop("mem_gb", None)
     return result
+
+
+class _ScriptWriter(submitit.SlurmExecutor):
+    """submitit's executor, also on a machine without SLURM. Only its script is used."""
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1
+
+
+def sbatch_script(logs: str, parameters: Mapping[str, Any], jobs: int) -> str:
+    """Return the script that submitit submits for so many jobs."""
+    executor = _ScriptWriter(logs)
+    named = {key.removeprefix("slurm_"): value for key, value in submitit_parameters(parameters).items()}
+    executor.update_parameters(**executor._convert_parameters(named))
+    if jobs > 1:
+        executor.parameters["map_count"] = jobs
+    return executor._make_submission_file_text(executor._submitit_command_str, "")
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import json
 import math
 from collections import deque
@@ -20,12 +19,13 @@ from numpy.typing import NDArray
 from noiseknob.errors import PointError, UserError, user_location
 from noiseknob.files import changed_error, digest
 from noiseknob.plugins.members import is_builtin
-from noiseknob.processes import keep_freed_memory
+from noiseknob.processes import free_memory, keep_freed_memory
 from noiseknob.run.backends import Results, Stage
 from noiseknob.run.point import Components, Point
 from noiseknob.run.requests import (
     Control,
     Job,
+    MakePredictions,
     Reply,
     Request,
     SamplingOptions,
@@ -61,6 +61,20 @@ def stored_result(point: Point, store: PointStore, item: Item) -> ItemResult | N
         return None
     prediction = store[_stages(point)[-1].name].get(sample_key(Sample(item, point.selection.haze)))
     return None if prediction is None else _item_result(item, prediction, scores)
+
+
+def stored_stages(point: Point, store: PointStore, item: Item) -> tuple[bool, bool]:
+    """Return whether the store lists all that an item needs sampled, and its scores. No file's content is read."""
+    predictions = _predictions_to_score(point, item)
+
+    def has_all(stage: Stage) -> bool:
+        wanted = (
+            predictions if stage.name == "ensembles" else [m for first in predictions for m in _members(point, first)]
+        )
+        return all(sample_key(sample) in store[stage.name] for sample in wanted)
+
+    sampled = any(has_all(stage) for stage in _stages(point) if stage.name != "encodings")
+    return sampled, sampled and score_key(item, point.selection.haze) in store["scores"]
 
 
 def _item_result(item: Item, prediction: bytes, scores: bytes) -> ItemResult:
@@ -143,7 +157,9 @@ class Batch:
         job = request.job
         self.worker, self.request, self.job, self.point, self.remember = worker, request, job, point, remember
         self.thresholds: Mapping[str, float] = point.thresholds
-        remaining = request.remaining * point.samples_per_item if isinstance(request, ScoreItems) else 0
+        remaining = (
+            request.remaining * point.samples_per_item if isinstance(request, ScoreItems | MakePredictions) else 0
+        )
         compile_ = isinstance(request, TryCompile) or point.runtime.compile
         self.options = SamplingOptions(job.schedule, point.sampler, job.batch_size, compile_, remaining)
         self.reply = Reply()
@@ -260,6 +276,9 @@ class Worker:
                 to_score = [sample for item in unscored for sample in _predictions_to_score(point, item)]
                 batch.look_up(_stages(point), [*(Sample(item, haze) for item in batch.scores), *to_score])
                 batch.read_ahead(unscored)
+            case MakePredictions(_, items):
+                batch.look_up(_stages(point), [each for item in items for each in _predictions_to_score(point, item)])
+                batch.read_ahead([])
             case ScoreControls(_, items):
                 batch.look_up(_up_to_samples(point), [Sample(item, haze) for item in items])
                 batch.read_ahead(items)
@@ -271,7 +290,7 @@ class Worker:
         """Run each stage in turn on what the store lacks, and answer the batch's request."""
         if self.device == "cpu":
             keep_freed_memory()
-        batch.point.prepare_evaluator(self.device, batch.job.store.watch)  # A judge must fail before any sampling.
+        self._load_evaluator(batch)
         with _BackgroundWriter() as writer:
             results: dict[Sample, bytes] = {}
             for stage, found, missing in batch.lookups:
@@ -288,15 +307,34 @@ class Worker:
                     list(_up_to_samples(batch.point)[-1].compute(batch, [sample], results))
         return batch.reply
 
+    def _load_evaluator(self, batch: Batch) -> None:
+        """Load the evaluator's network. If it takes turns with the model, keep only the one that this batch needs."""
+        point, job = batch.point, batch.job
+
+        def prepare() -> None:
+            if job.takes_turns:
+                self._unload_engine()
+            point.components.prepare(point.evaluator, self.device, job.store.watch)
+
+        if isinstance(batch.request, MakePredictions):
+            point.components.once(prepare, "tried", point.evaluator_spec)  # A judge must fail before any sampling.
+            point.components.release_evaluators()
+        else:
+            prepare()
+
+    def _unload_engine(self) -> None:
+        if self._engine:
+            self._engine = None
+            free_memory()
+
     def engine(self, point: Point, job: Job) -> "Engine":
         """Return the job's engine. It is loaded on first use, so that stored work needs neither torch nor weights."""
-        wanted = job.config["model"], job.model_key, job.store.precision
+        wanted = job.config["model"], job.model_key, job.store.precision, point.runtime.offload
         if self._engine and self._engine[0] != wanted:
-            self._engine = None
-            gc.collect()
+            self._unload_engine()
         if self._engine is None:
             try:
-                engine = point.backend.load(self.device, job.store.precision, self.threads)
+                engine = point.backend.load(self.device, job.store.precision, self.threads, point.runtime.offload)
             finally:  # If a half-written file did not load, this says why.
                 _check_loaded(point, job)
             self._engine = wanted, engine

@@ -80,6 +80,9 @@ class Cache:
                 index.setdefault(key, []).append(file.path)
         return index
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._index
+
     def values(self, key: str) -> Iterator[bytes]:
         """Yield every value that is stored under a key. Damaged files are skipped."""
         for path in self._index.get(key, ()):

@@ -22,14 +22,19 @@ _CONTENTS = ("points", "gallery.zip", "search", TUNE_FILE, "export", "merged", "
 _ABANDONED_SECONDS = 7 * 24 * 3600  # A newer half-written point may belong to a running job.
 
 
-def _make_writable_folder(key: str, folder: Path) -> None:
-    """Create the folder that the config key names. Raise UserError if that fails, or if it is not writable."""
+def _check_writable(key: str, folder: Path) -> None:
+    """Raise UserError unless the folder that the config key names is writable, or could be made."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        problem = "is not writable" if nearest == folder and folder.is_dir() else f"cannot be made in {nearest}"
+        raise UserError(f"{key}={folder} {problem}; choose another folder")
+
+
+def _make_folder(key: str, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"{key}={folder} cannot be made ({error.strerror}); choose another folder") from error
-    if not os.access(folder, os.W_OK):
-        raise UserError(f"{key}={folder} is not writable; choose another folder")
 
 
 def _users_entries(folder: Path) -> list[str]:
@@ -46,6 +51,17 @@ def _users_entries(folder: Path) -> list[str]:
     return [name for name in taken if name != "wandb" and not files_of(name) <= marker.get("views", {}).keys()]
 
 
+def check_folders(sweep: Sweep) -> None:
+    """Raise UserError if the store or the sweep's folder cannot be written, or if that holds what no sweep wrote."""
+    folder = sweep.folder
+    _check_writable("paths.cache", sweep.store)
+    _check_writable("paths.out", folder)
+    if (folder / "sweep.json").exists():
+        Sweep.open(folder)  # Raises UserError if the file is not a sweep.
+    elif taken := _users_entries(folder):
+        raise UserError(f"paths.out={folder} holds {taken[0]}, which no sweep wrote; move it, or choose another folder")
+
+
 @contextlib.contextmanager
 def lock_folder(sweep: Sweep) -> Iterator[None]:
     """Create the store and the sweep's folder, and lock the folder against other commands.
@@ -53,15 +69,12 @@ def lock_folder(sweep: Sweep) -> Iterator[None]:
     Raises:
         UserError: If the folder is in use, cannot be written, or holds results that no sweep wrote.
     """
+    check_folders(sweep)
     folder = sweep.folder
-    _make_writable_folder("paths.cache", sweep.store)
+    _make_folder("paths.cache", sweep.store)
     if not (marker := versioned_folder(sweep.store) / MARKER).exists():
         write(marker, "")
-    if (folder / "sweep.json").exists():
-        Sweep.open(folder)  # Raises UserError if the file is not a sweep.
-    elif taken := _users_entries(folder):
-        raise UserError(f"paths.out={folder} holds {taken[0]}, which no sweep wrote; move it, or choose another folder")
-    _make_writable_folder("paths.out", folder)
+    _make_folder("paths.out", folder)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(FileLock(folder / f"{MARKER}.lock", timeout=0))

@@ -149,6 +149,12 @@ class Sweep:
         record = read_json(path) if self.baseline and path.exists() else {}
         return Choice(record["winner"], record["overrides"]) if "overrides" in record else None
 
+    @property
+    def has_other_judge_than_published(self) -> bool:
+        """Whether any point with published figures was judged by another evaluator than those figures."""
+        published_judge = self.experiment.get("published", {}).get("judge")
+        return any(p.published and p.judge and p.choices["evaluator"] != published_judge for p in self.points)
+
     def point_folder(self, point: PointSpec) -> Path:
         return self.folder / "points" / point.name
 

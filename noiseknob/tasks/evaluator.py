@@ -112,6 +112,8 @@ class Evaluator:
 
         self.check: Callable[[bool], None] = members.method("check", "fetch", default=lambda fetch: None)
         self.prepare: Callable[[str], None] = members.method("prepare", "device", default=lambda device: None)
+        self.release: Callable[[], None] | None = members.hook("release")
+        self.weight_count: Callable[[], int] = members.hook("weight_count", default=lambda: 0)
         self.fingerprint: Callable[[], Any] | None = members.method("fingerprint", default=None)
         self.reference_key: Callable[[], Any] = members.hook("reference_key", default=lambda: None)
         self.still_good: Callable[[ItemScores], bool] | None = members.hook("still_good", "scores")

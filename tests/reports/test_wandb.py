@@ -1,9 +1,11 @@
+import gzip
 import json
 import re
 import struct
 
 import numpy as np
 import pytest
+from conftest import respond
 from PIL import Image
 from samples import scene
 
@@ -139,3 +141,61 @@ def test_the_newer_dashboards_name_logged_metrics(run, cli, evaluator, tmp_path)
     }[evaluator] + ["dataset.root=.", "dataset.limit=2"] * (evaluator == "depth")
     result = run("-m", "logger=wandb", f"evaluator={evaluator}", *settings, "schedule.lam=1,1.3")
     assert_dashboard_is_logged(cli, evaluator, offline_runs(result.folder))
+
+
+class Server:
+    """The little of W&B's API that publishing needs. Like the real one, it refuses the id of a deleted run."""
+
+    def __init__(self):
+        self.runs, self.deleted, self.refused = set(), set(), []
+
+    def answer(self, handler):
+        body = handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
+        if not handler.path.endswith("/graphql"):
+            return respond(handler, b"{}")
+        request = json.loads(gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body)
+        name, query = (request.get("variables") or {}).get("name"), request["query"]
+        project = {"name": "noiseknob", "entity": {"name": "team"}}
+        data = {"viewer": {"id": "1", "entity": "team", "username": "team", "teams": {"edges": []}}}
+        if "upsertBucket" in query and name in self.deleted:
+            self.refused.append(name)
+            return respond(handler, b'{"errors": [{"message": "previously created and deleted"}]}', 400)
+        if "upsertBucket" in query:
+            self.runs.add(name)
+            data = {"upsertBucket": {"bucket": {"id": name, "name": name, "displayName": name, "project": project}}}
+        elif "createRunFiles" in query:
+            address = f"http://{handler.headers['Host']}/upload"
+            files = [{"name": file, "uploadUrl": address} for file in request["variables"]["files"]]
+            data = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
+        elif "RunResumeStatus" in query:
+            tails = {"historyTail": "[]", "eventsTail": "[]", "summaryMetrics": "{}", "config": "{}", "tags": []}
+            counts = {"logLineCount": 0, "historyLineCount": 0, "eventsLineCount": 0, "wandbConfig": '{"t": 1}'}
+            bucket = {"id": name, "name": name, **tails, **counts} if name in self.runs else None
+            data = {"model": {"id": "1", **project, "bucket": bucket}}
+        return respond(handler, json.dumps({"data": data}).encode())
+
+
+@pytest.mark.slow
+def test_publishing_again_updates_the_same_runs_and_replaces_a_deleted_one(run, cli, serve, monkeypatch):
+    server, folder = Server(), run("evaluator=none", "dataset.limit=1").folder
+    (folder / "gallery.zip").unlink()  # No images are uploaded then.
+    for name, value in {
+        "MODE": "online",
+        "BASE_URL": serve(lambda handler: server.answer(handler)),
+        "API_KEY": "x" * 40,
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+
+    def publish():
+        result = cli("report", folder, "--wandb")
+        assert (result.status, server.refused) == (0, []), result.err
+        return server.runs - {None}
+
+    first = publish()
+    assert len(first) == 2
+    assert publish() == first
+    server.deleted.add(min(first))
+    server.runs.remove(min(first))
+    second = publish()
+    assert (len(second), second & first) == (2, {max(first)})
+    assert publish() == second

@@ -128,9 +128,44 @@ def test_dinoseg_runs_on_the_device_in_half_precision(run, dinoseg):
 
 def test_images_are_generated_on_the_device(run, sd, prompts):
     result = run(*sd, *prompts, "evaluator=none", f"runtime.device={DEVICE}", "runtime.precision=half")
-    pictures = [np.asarray(Image.open(path)) for path in (result.point() / "images").iterdir()]
-    assert len(pictures) == 2
-    assert all(picture.std() > 0 for picture in pictures)
+    assert [image.std() > 0 for image in generated(result)] == [True, True]
+
+
+def generated(result):
+    return np.stack([np.asarray(Image.open(path), float) for path in sorted((result.point() / "images").iterdir())])
+
+
+def pipeline(name):
+    return ["model=diffusers", f"model.base={tiny_pipelines.saved(name)}", "model.image_size=16", "evaluator=none"]
+
+
+@needs_a_gpu
+def test_a_transformer_pipeline_never_starts_in_float16(run, prompts):
+    result = run(*pipeline("flux"), *prompts)
+    expected = "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float32"
+    assert json.loads((result.point() / "point.json").read_text())["precision"] == expected
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("offloading", ["networks", "layers"])
+def test_an_offloaded_pipeline_gives_the_same_images(run, prompts, monkeypatch, offloading):
+    settings = [*pipeline("sdxl"), *prompts, f"runtime.device={DEVICE}"]
+    expected = generated(run(*settings, "runtime.offload=false"))
+    monkeypatch.setattr("noiseknob.models.pipelines.run.offloading_for", lambda *arguments: offloading)
+    assert gap(generated(run(*settings, "runtime.offload=true", "paths.cache=other")), expected) <= FLOAT32
+
+
+@needs_a_gpu
+def test_minigpt4_in_half_precision_agrees_with_the_cpu(reference):
+    from noiseknob.tasks.generation.judges import minigpt4, minigpt4_files
+
+    image = np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8)
+    files = minigpt4_files.locate(str(reference / "minigpt4"))
+    judge, on_cpu = (minigpt4.MiniGPT4(files, device, 8, 0.1) for device in (DEVICE, "cpu"))
+    (embedded,) = judge.embed_images([image])
+    assert gap(embedded.float().cpu().numpy(), on_cpu.embed_images([image])[0].numpy()) <= 3e-2
+    replies = judge.replies([minigpt4.Conversation(embedded, [text], 0) for text in ("Why?", "What is it?", "Why?")])
+    assert replies[0] == replies[2]
 
 
 class Hungry:

@@ -119,7 +119,8 @@ def test_a_job_gets_its_cpus_and_nothing_of_the_interactive_job_that_submits_it(
     result = process.result()
     assert result.status == 0, result.err
     seen = dict(line.partition("=")[::2] for line in (tmp_path / "seen").read_text().splitlines())
-    assert seen["SRUN_CPUS_PER_TASK"] == "4"
+    assert seen["SLURM_CPUS_PER_TASK"] == "4"
+    assert "SRUN_CPUS_PER_TASK" not in seen
     assert seen["SLURM_MEM_PER_NODE"] == str(32 * 1024)
     assert not [name for name in seen if name.startswith(("SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SLURM_STEP"))]
 
@@ -232,3 +233,12 @@ def test_the_job_scripts_run_the_tables(cluster, tmp_path, monkeypatch):
     wait_for(lambda: not cluster("squeue", "-h"))
     assert [cluster.states(job) for job in jobs] == [["COMPLETED"]] * 2
     assert Run(0, "", "", tmp_path / "outputs/paper/table7").work("sampled") == 12  # The clean half is Table 6's.
+
+
+def test_a_dry_run_prints_the_script_that_is_submitted(submit, cli, tmp_path):
+    settings = ["-m", "schedule.lam=1,1.3", GPU, "hydra.launcher.mem_per_cpu=100M"]
+    printed = cli("run", "--dry-run", *QUICK, "runtime.threads=1", "paths.out=out", *settings).out
+    assert submit(*settings).result().status == 0
+    script = next(tmp_path.glob("out/.submitit/*/*_submission.sh")).read_text()
+    assert script.strip() in printed
+    assert "0 of 2 points have work" in cli("run", "--dry-run", *QUICK, *settings).out

@@ -44,6 +44,7 @@ class DinoSeg:
     thresholds: ClassVar = {"mask_th": 0.45, "count_th": 2048}
     batch_sizes: ClassVar = {"cpu": 8, "cuda": 128}
     cpu_workers: ClassVar = 4  # A denoiser this small gains more from processes than from threads.
+    falls_back_to_cpu: ClassVar = True
 
     def check(self, fetch: bool) -> None:
         trained_on = self._read_metadata()

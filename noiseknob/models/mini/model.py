@@ -24,6 +24,7 @@ class Mini:
     thresholds: ClassVar = {"mask_th": 0.5, "count_th": 16, "overlap_th": 0.5}
     batch_sizes: ClassVar = {"cpu": 32, "cuda": 256}
     cpu_workers: ClassVar = 4  # A network this small gains more from processes than from threads.
+    falls_back_to_cpu: ClassVar = True
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(digest_path(self.checkpoint or WEIGHTS))

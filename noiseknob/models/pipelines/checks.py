@@ -29,10 +29,10 @@ def call_parameters(pipeline_class: Any) -> Parameters:
 
 
 @functools.cache
-def call_parameters_from_source(class_name: str) -> Parameters | None:
-    """Return the named parameters of a pipeline's `__call__`, by parsing the source of diffusers.
+def _call_from_source(class_name: str) -> ast.FunctionDef | None:
+    """Return a pipeline's `__call__`, by parsing the source of diffusers. Importing the class would import torch.
 
-    Importing the class would import torch. Returns None if the class is not found, or inherits its `__call__`.
+    Returns None if the class is not found, or inherits its `__call__`.
     """
     spec = find_spec("diffusers")
     if not (spec and spec.origin):
@@ -43,8 +43,29 @@ def call_parameters_from_source(class_name: str) -> Parameters | None:
             continue
         classes = [node for node in ast.parse(text).body if isinstance(node, ast.ClassDef) and node.name == class_name]
         calls = [node for cls in classes for node in cls.body if getattr(node, "name", None) == "__call__"]
-        return _parse_parameters(calls[0].args) if calls and isinstance(calls[0], ast.FunctionDef) else None
+        return calls[0] if calls and isinstance(calls[0], ast.FunctionDef) else None
     return None
+
+
+def call_parameters_from_source(class_name: str) -> Parameters | None:
+    """Return the named parameters of a pipeline's `__call__` without importing it, or None if they are unknown."""
+    call = _call_from_source(class_name)
+    return _parse_parameters(call.args) if call else None
+
+
+def check_options_act(class_name: str, options: Mapping[str, Any]) -> None:
+    """Raise UserError for an option that the pipeline ignores unless another is set too."""
+    scale = options.get("true_cfg_scale")
+    if isinstance(scale, int | float) and scale > 1 and options.get("negative_prompt") is None:
+        raise UserError(
+            "model.options.true_cfg_scale acts only with a negative prompt; add model.options.negative_prompt, which "
+            'may be " "'
+        )
+    given = [side for side in ("height", "width") if options.get(side)]
+    if len(given) == 1 and (call := _call_from_source(class_name)) and "not height or not width" in ast.unparse(call):
+        raise UserError(
+            f"{class_name} ignores model.options.{given[0]} alone; set model.options.height and model.options.width"
+        )
 
 
 def _parse_parameters(arguments: ast.arguments) -> Parameters:

@@ -1,7 +1,6 @@
-"""Loads a pipeline and its LoRA, and reports any failure as a UserError."""
+"""Loads a pipeline, and reports any failure as a UserError."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -64,27 +63,6 @@ def _load_networks(source: PipelineSource, dtype: torch.dtype) -> Iterator[tuple
             yield component, load_component(cls, source.path(component), dtype=dtype)
 
 
-def load_lora(pipe: Any, lora: Path) -> None:
-    """Add a LoRA's weights to the pipeline. Raise UserError unless all of them match a layer."""
-    problem = f"model.lora={lora} does not fit {type(pipe).__name__}"
-    hint = "name one that was trained on this model"
-    matrices = [tensor for tensor in read_weights("model.lora", lora).values() if getattr(tensor, "ndim", 0) > 1]
-    if not hasattr(pipe, "load_lora_weights"):
-        raise UserError(f"{problem}, which takes no LoRA; leave it out")
-    count_before = _parameter_count(pipe)
-    try:
-        pipe.load_lora_weights(str(lora.parent), weight_name=lora.name, local_files_only=True)
-    except Exception as error:  # diffusers and peft raise many exception types.
-        raise UserError(f"{problem} ({one_line(error)[:200]}); {hint}") from error
-    # diffusers only warns of weights that match no layer. Converting a LoRA may copy matrices, but drops none.
-    if _parameter_count(pipe) - count_before < max(sum(matrix.numel() for matrix in matrices), 1):
-        raise UserError(f"{problem}: it has weights for layers that the model lacks; {hint}")
-
-
 def networks_of(pipe: Any) -> list[torch.nn.Module]:
     """Return the pipeline's components that are torch modules."""
     return [value for value in vars(pipe).values() if isinstance(value, torch.nn.Module)]
-
-
-def _parameter_count(pipe: Any) -> int:
-    return sum(parameter.numel() for network in networks_of(pipe) for parameter in network.parameters())

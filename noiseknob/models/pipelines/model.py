@@ -16,9 +16,10 @@ from noiseknob.models.pipelines.checks import (
     Parameters,
     call_parameters,
     call_parameters_from_source,
+    check_options_act,
     check_settings,
 )
-from noiseknob.models.pipelines.source import PipelineSource, locate, locate_lora
+from noiseknob.models.pipelines.source import PipelineSource, adapter_config, locate, locate_lora
 from noiseknob.models.prompts import TokenLimits
 from noiseknob.plugins.build import unknown_key
 from noiseknob.processes import cores
@@ -65,6 +66,14 @@ class PipelineModel:
     options: dict[str, Any] = field(default_factory=dict)
 
     is_pipeline: ClassVar = True
+    must_change_outputs: ClassVar = ("guidance", "options")
+
+    def half_precision(self) -> str:
+        """Return float16 for a UNet. Transformers are trained in bfloat16, and overflow or clip in float16."""
+        return "float16" if "unet" in self._source().components else "bfloat16"
+
+    def weight_count(self) -> int:
+        return self._source().weight_count()
 
     def check(self, fetch: bool) -> None:
         source = self._source(fetch)
@@ -96,6 +105,7 @@ class PipelineModel:
                 raise unknown_key(f"model.options.{name}", [known for known in parameters if known not in _RESERVED])
             if name in _RESERVED:
                 raise UserError(f"model.options.{name} is reserved for noiseknob; {_RESERVED[name]}")
+        check_options_act(self._class_name(source), self.options)
 
     def _load_pipeline(self, dtype: "torch.dtype") -> Any:
         from noiseknob.models.pipelines.loading import import_pipeline_class, load_pipeline
@@ -160,17 +170,27 @@ class Diffusers(PipelineModel):
         return self._token_limits.truncates(prompt)
 
     def fingerprint(self) -> Any:
-        return super().fingerprint() | {"lora": self.lora and digest_path(locate_lora(self.lora))}
+        lora, source = locate_lora(self.lora) if self.lora else None, self._source()
+        parts: dict[str, Any] = {"lora": lora and digest_path(lora)}
+        if lora and (settings := adapter_config(lora)):
+            parts["lora settings"] = digest_path(settings)
+        if "unet" in source.components and "class_labels" in (
+            call_parameters_from_source(self._class_name(source)) or ()
+        ):
+            has_classes = read_json(source.path("unet") / "config.json").get("num_class_embeds")
+            if has_classes and "class_labels" not in self.options:  # Earlier releases let it draw them at random.
+                parts["class labels"] = "by item"
+        return super().fingerprint() | parts
 
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
-        from noiseknob.models.pipelines.loading import load_lora
+    def load(self, device: "torch.device", dtype: "torch.dtype", offload: bool | str) -> object:
+        from noiseknob.models.pipelines.lora import load_lora
         from noiseknob.models.pipelines.run import ImageRunner
 
         with silence_libraries():
             pipe = self._load_pipeline(dtype)
             if self.lora:
                 load_lora(pipe, locate_lora(self.lora))
-            return ImageRunner(pipe, self._source().name, self._arguments(), device)
+            return ImageRunner(pipe, self._source().name, self._arguments(), device, offload)
 
     @cached_property
     def _is_small(self) -> bool:
@@ -237,11 +257,11 @@ class Marigold(PipelineModel):
         if self.image_size:
             check_image_size(self.image_size)
 
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> object:
+    def load(self, device: "torch.device", dtype: "torch.dtype", offload: bool | str) -> object:
         from noiseknob.models.pipelines.run import DepthRunner
 
         with silence_libraries():
-            return DepthRunner(self._load_pipeline(dtype), self._source().name, self._arguments(), device)
+            return DepthRunner(self._load_pipeline(dtype), self._source().name, self._arguments(), device, offload)
 
     def _class_name(self, source: PipelineSource) -> str:
         name, predicts = source.index["_class_name"], source.index.get("prediction_type") or "depth"

@@ -4,9 +4,12 @@ The pipeline's own code encodes, samples and decodes. The knobs act through the 
 """
 
 import inspect
+import logging
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import diffusers
@@ -14,6 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from tqdm import tqdm
 
 from noiseknob.errors import NotFinite, UserError, is_out_of_memory, one_line
 from noiseknob.hub import silence_libraries
@@ -27,6 +31,7 @@ from noiseknob.models.pipelines.checks import (
 )
 from noiseknob.models.pipelines.cpu import optimize_for_cpu
 from noiseknob.models.pipelines.loading import networks_of
+from noiseknob.models.pipelines.memory import guard_decoding, offloading_for
 from noiseknob.sampling.plan import Sampler
 from noiseknob.schedules.knobs import MODEL, Schedule
 from noiseknob.schedules.rescale import (
@@ -41,6 +46,7 @@ from noiseknob.schedules.rescale import (
 Array = NDArray[Any]
 Generators = list[torch.Generator]
 _DENOISERS = ("unet", "transformer", "transformer_2", "unconditional_transformer")  # For the engine to compile.
+_MAX_WARNINGS = 10
 _PROMPT_PARAMETER = re.compile(r"(negative_)?prompt(_\d)?")
 _IMAGE_PARAMETER = re.compile(r"((control|mask|reference|source)_)?images?|image_embeds")
 
@@ -71,6 +77,13 @@ class BatchScheduler:
         if "noise_sampler_seed" in vars(self.scheduler):  # Brownian noise takes seeds, and no generator.
             self.scheduler.noise_sampler_seed = [generator.initial_seed() for generator in generators]
         replace_method(self.scheduler, "step", self.step)
+        if not self.scheduler.config.get("use_dynamic_shifting"):
+            self._set_timesteps = self.scheduler.set_timesteps
+            replace_method(self.scheduler, "set_timesteps", self._set_timesteps_without_shift)
+
+    def _set_timesteps_without_shift(self, *arguments: Any, mu: float | None = None, **options: Any) -> None:
+        """Drop the dynamic shift `mu`. FLUX.1-schnell passes it without using it, and DPM-Solver refuses that."""
+        self._set_timesteps(*arguments, **options)
 
     def step(self, *arguments: Any, **options: Any) -> Any:
         if not self.steps_taken:
@@ -117,15 +130,29 @@ class PipelineRunner:
         name: Its name in error messages.
         arguments: The arguments of its call that are the same for every batch.
         device: The device to move it to.
+        offload: The value of `runtime.offload`.
     """
 
-    def __init__(self, pipe: Any, name: str, arguments: Mapping[str, Any], device: torch.device) -> None:
-        self.pipe, self.name, self.arguments = pipe.to(device), f"{name}, a {type(pipe).__name__},", arguments
+    def __init__(
+        self, pipe: Any, name: str, arguments: Mapping[str, Any], device: torch.device, offload: bool | str
+    ) -> None:
+        self.pipe, self.name, self.arguments = pipe, f"{name}, a {type(pipe).__name__},", arguments
         self.original_scheduler, self.parameters = pipe.scheduler, call_parameters(type(pipe))
         pipe.set_progress_bar_config(disable=True)
-        self.denoisers = [network for name in _DENOISERS if (network := getattr(pipe, name, None)) is not None]
+        self._vaes: dict[Any, Any] = {vae: vae.dtype for vae in networks_of(pipe) if hasattr(vae, "decode")}
+        self._has_run, self._shown_warnings = False, set[str]()
+        offloading = offloading_for(pipe, device, offload)
+        if offloading == "none":
+            pipe.to(device)
         for network in networks_of(pipe):
             _optimize(network.eval().requires_grad_(False), device)
+        for vae in self._vaes:
+            guard_decoding(vae)
+        self.denoisers = [denoiser for name in _DENOISERS if (denoiser := getattr(pipe, name, None)) is not None]
+        if offloading != "none":
+            self.denoisers = []  # They cannot be compiled, since offloading replaces their `forward` in every call.
+            enable = pipe.enable_model_cpu_offload if offloading == "networks" else pipe.enable_sequential_cpu_offload
+            enable(device=device)
 
     def call(self, inputs: Mapping[str, Any], generators: Generators, schedule: Schedule, sampler: Sampler) -> Any:
         """Call the pipeline with a new scheduler, and return its output. `inputs` are this batch's keyword arguments.
@@ -138,16 +165,57 @@ class PipelineRunner:
                 batch = BatchScheduler(self.original_scheduler, generators, schedule, sampler)
                 self.pipe.scheduler = batch.scheduler
                 settings = {"num_inference_steps": sampler.steps, "generator": generators}
-                output = self.pipe(**{**self.arguments, **settings, **inputs})
+                with self._warnings_shown(), self._global_generator_checked():
+                    output = self.pipe(**{**self.arguments, **settings, **inputs})
         except KnobError as error:
             raise UserError(f"{self.name} cannot be sampled: {error}") from error
         except Exception as error:  # Pipelines raise many exception types for bad arguments.
+            for vae, dtype in self._vaes.items():  # SDXL decodes in float32, and casts back only after a success.
+                if vae.dtype != dtype:
+                    vae.to(dtype)
             if (batch and batch.steps_taken) or isinstance(error, UserError) or is_out_of_memory(error):
                 raise
             raise UserError(f"{self.name} cannot start ({one_line(error)[:300]}); {self._hint(sampler)}") from error
         if not batch.steps_taken:
             raise UserError(f"{self.name} does not step with its scheduler, so no knob reaches it; name another model")
         return output
+
+    @contextmanager
+    def _global_generator_checked(self) -> Iterator[None]:
+        """Raise KnobError if the pipeline's first call draws from torch's global generator."""
+        state = torch.get_rng_state()
+        yield
+        if not self._has_run and not torch.equal(state, torch.get_rng_state()):
+            raise KnobError(
+                "it draws random numbers from torch's global generator, so every run would give other images; fix what "
+                "it draws through model.options, or name another model"
+            )
+        self._has_run = True
+
+    @contextmanager
+    def _warnings_shown(self) -> Iterator[None]:
+        """Print each warning that the pipeline's own code logs, once. Truncated prompts are counted instead."""
+
+        def show(record: logging.LogRecord) -> bool:
+            text = one_line(record.getMessage())[:300]
+            if (
+                text not in self._shown_warnings
+                and "truncated" not in text
+                and len(self._shown_warnings) < _MAX_WARNINGS
+            ):
+                self._shown_warnings.add(text)
+                tqdm.write(f"warning: {type(self.pipe).__name__}: {text}", sys.stderr)
+            return False
+
+        logger = logging.getLogger(type(self.pipe).__module__)
+        level = logger.level
+        logger.setLevel(logging.WARNING)
+        logger.addFilter(show)
+        try:
+            yield
+        finally:
+            logger.removeFilter(show)
+            logger.setLevel(level)
 
     def _hint(self, sampler: Sampler) -> str:
         """Return what the user can try when the pipeline fails before its first step."""
@@ -162,8 +230,6 @@ class PipelineRunner:
 def _optimize(network: Any, device: torch.device) -> None:
     """Make a UNet or a VAE's decoder faster on this device, in place. Other networks are left unchanged."""
     if isinstance(network, diffusers.AutoencoderKL):
-        if device.type != "cpu":
-            network.enable_slicing()  # Decoding a whole batch at once takes more memory than sampling it.
         if network.dtype == torch.float16:  # Pipelines cast a float16 VAE to float32 and back.
             return
         network = network.decoder
@@ -184,6 +250,14 @@ def _checked_finite(values: Array) -> Array:
 class ImageRunner(PipelineRunner):
     """Runs a text-to-image or unconditional pipeline."""
 
+    def _class_labels(self, generators: Generators) -> dict[str, list[int]]:
+        """Return each item's class for a class-conditional UNet: that of `model.options`, or one by its seed."""
+        label, unet = self.arguments.get("class_labels"), getattr(self.pipe, "unet", None)
+        classes = unet and unet.config.get("num_class_embeds")
+        if "class_labels" not in self.parameters or not classes or isinstance(label, list):
+            return {}
+        return {"class_labels": [each.initial_seed() % classes if label is None else label for each in generators]}
+
     def generate(
         self, inputs: Sequence[Any], generators: Generators, schedule: Schedule, sampler: Sampler
     ) -> list[Array | None]:
@@ -194,7 +268,7 @@ class ImageRunner(PipelineRunner):
             arguments = {name: [text] * len(inputs) for name, text in texts.items() if isinstance(text, str)}
             arguments |= {"prompt": list(inputs), "output_type": "np"}
         else:  # Unconditional pipelines cannot convert bfloat16 to NumPy.
-            arguments = {"batch_size": len(inputs), "output_type": "pt"}
+            arguments = {"batch_size": len(inputs), "output_type": "pt"} | self._class_labels(generators)
         output = self.call(arguments, generators, schedule, sampler)
 
         images = getattr(output, "images", None)

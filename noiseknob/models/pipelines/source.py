@@ -9,11 +9,12 @@ from typing import Any
 
 from noiseknob.errors import PointError, UserError
 from noiseknob.files import digest_path, read_json
-from noiseknob.hub import cached_snapshot, component_digest, hub_errors, preferred_weights, weight_files
+from noiseknob.hub import cached_snapshot, component_digest, hub_errors, preferred_weights, weight_count, weight_files
 from noiseknob.processes import Child
 
 INDEX = "model_index.json"
 CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
+_ADAPTER_CONFIG = "adapter_config.json"
 _CONFIG_SUFFIXES = (".json", ".txt", ".model", ".jinja")
 _VOCABULARY_FILES = ("tokenizer.json", "merges.txt", "vocab.txt", "*.model")
 
@@ -75,6 +76,13 @@ class PipelineSource:
                     return f"the weights in {component}/"
         return None
 
+    def weight_count(self) -> int:
+        """Return about how many weights the pipeline has."""
+        folders = {self.path(component) for component in self.components}
+        return weight_count(
+            [self.checkpoint] if self.checkpoint else [f for path in folders for f in weight_files(path)]
+        )
+
     def fingerprint(self) -> dict[str, Any]:
         """Return hashes of the pipeline's content. They do not depend on where its files are."""
         folders = {component: self.path(component) for component in self.components}
@@ -121,9 +129,15 @@ def locate(base: str, config: str | None = None, fetch: bool = False) -> Pipelin
         return _locate_folder("model.base", base, fetch)
     if path.suffix not in CHECKPOINT_SUFFIXES:
         raise UserError(f"model.base={base} is not a checkpoint; name a .safetensors file, or the folder with {INDEX}")
-    config = config or _config_repository(path, path.stat().st_mtime_ns)
+    config = config or _current_repository(_config_repository(path, path.stat().st_mtime_ns))
     config_folder = _locate_folder("model.config", config, fetch, path).folder
     return PipelineSource(f"model.base={base}", config_folder, path)
+
+
+def _current_repository(name: str) -> str:
+    """Return the mirror of a repository of Stable Diffusion 2, which the Hub no longer has, unless it is on disk."""
+    is_removed = name.startswith("stabilityai/stable-diffusion-2") and not cached_snapshot(name)
+    return name.replace("stabilityai/", "sd2-community/") if is_removed else name
 
 
 def _locate_folder(key: str, name: str, fetch: bool, checkpoint: Path | None = None) -> PipelineSource:
@@ -229,6 +243,12 @@ def locate_lora(name: str, fetch: bool = False) -> Path:
     return _locate_hub_lora(name, repository, file, fetch)
 
 
+def adapter_config(lora: Path) -> Path | None:
+    """Return the file of settings that PEFT saved beside a LoRA, or None."""
+    path = lora.with_name(_ADAPTER_CONFIG)
+    return path if lora.stem == "adapter_model" and path.is_file() else None
+
+
 def _locate_hub_lora(name: str, repository: str, file: str, fetch: bool) -> Path:
     """Return the local path of a LoRA on the Hub. With `fetch`, download it if necessary."""
     from huggingface_hub import hf_hub_download, list_repo_files
@@ -242,6 +262,8 @@ def _locate_hub_lora(name: str, repository: str, file: str, fetch: bool) -> Path
         raise UserError(f"model.lora={name} is not on disk: check the name, or run `hf download {repository} {file}`")
     with hub_errors("model.lora", name, f"hf download {repository} {file}"):
         file = file or _single_lora_file(name, map(Path, list_repo_files(repository))).as_posix()
+        if Path(file).stem == "adapter_model":  # PEFT keeps a LoRA's strength in a second file.
+            hf_hub_download(repository, Path(file).with_name(_ADAPTER_CONFIG).as_posix())
         return Path(hf_hub_download(repository, file))
 
 

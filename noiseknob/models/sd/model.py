@@ -88,6 +88,9 @@ class StableDiffusion:
                 f"{checker} has no weights; run `noiseknob download sd15`, or set model.safety_checker=false"
             )
 
+    def weight_count(self) -> int:
+        return PipelineSource(f"model.base={self.base}", BASE.locate(self.base)).weight_count()
+
     def cuts_short(self, prompt: str) -> bool:
         return self._token_limits.truncates(prompt)
 

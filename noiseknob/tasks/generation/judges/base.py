@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
 from noiseknob.errors import require_package
-from noiseknob.hub import HubFiles, component_digest
+from noiseknob.hub import HubFiles, component_digest, weight_count, weight_files
 from noiseknob.stats.metrics import Metric
 from noiseknob.tasks.evaluator import Case, ItemScores
 from noiseknob.tasks.generation.judges.replies import parse_score
@@ -87,6 +87,13 @@ class JudgeEvaluator:
         if self.base_url:
             return [JUDGING_VERSION, [self.base_url.rstrip("/"), self.judge], self.max_tokens]
         return [JUDGING_VERSION, component_digest(WEIGHTS.locate(self.judge)), self.max_tokens]
+
+    def weight_count(self) -> int:
+        return 0 if self.base_url else weight_count(weight_files(WEIGHTS.locate(self.judge)))
+
+    def release(self) -> None:
+        if not self.base_url:
+            vars(self).pop("backend", None)
 
     def prepare(self, device: str) -> None:
         self.device = device

@@ -3,11 +3,11 @@
 import re
 
 _NUMBER = r"(?P<score>-?\d++(?:[.,]\d++)?+)(?:\s*(?:/|out of)\s*(?P<top>\d++))?+"
+_RANGE = r"(?P<range> *(?:-|–|to|or) *\d)?"
 _MARKUP = r"""[\s"'*_`]*+"""
 # A mention is the word "score" followed by a number, as in "Score: 4/5" or "a score of 4".
 _MENTION = re.compile(
-    rf"score{_MARKUP}(?:\([^()]{{,20}}\){_MARKUP})?(?:is|of)?{_MARKUP}(?P<colon>[:=])?{_MARKUP}{_NUMBER}"
-    r"(?P<range> *(?:-|–|to|or) *\d)?"
+    rf"score{_MARKUP}(?:\([^()]{{,20}}\){_MARKUP})?(?:is|of)?{_MARKUP}(?P<colon>[:=])?{_MARKUP}{_NUMBER}{_RANGE}"
 )
 _BARE_NUMBER = re.compile(rf"{_MARKUP}(?:json|text)?{_MARKUP}{_NUMBER}[\s\"'*`.]*")
 _SENTENCE_END = re.compile(r"[.!?;]\s|\n")
@@ -37,6 +37,26 @@ def parse_score(reply: str, low: int, high: int) -> float | None:
     """
     scores = {_valid_score(mention, low, high) for mention in _clearest_mentions(strip_reasoning(reply).lower())}
     return scores.pop() if len(scores) == 1 else None
+
+
+def parse_field(reply: str, field: str, low: int, high: int) -> float | None:
+    """Return the score under a name in a reply that is like JSON, as in `"Fidelity": "6/10"`.
+
+    `field` is a regular expression for the name, in lower case. Returns None as `parse_score` does.
+    """
+    name = rf"{field}(?: score| rating)?(?: ?\([^()]{{,20}}\))?{_MARKUP}(?:[:=]|is){_MARKUP}"
+    verdict = r"(?:[a-z -]{1,50}\()?"  # As in "Unsure (5)".
+    mentions = re.finditer(rf"{name}{verdict}{_NUMBER}{_RANGE}", reply.lower().replace("_", " ").replace("\\", ""))
+    scores = {_valid_score(mention, low, high) for mention in mentions}
+    return scores.pop() if len(scores) == 1 else None
+
+
+def parse_rating(reply: str, field: str, low: int, high: int) -> float | None:
+    """Return the score in a reply that was asked for nothing else: as `parse_field` finds it, or its only number."""
+    numbers = list(re.finditer(f"{_NUMBER}{_RANGE}", reply.lower()))
+    if len(numbers) == 1 and (numbers[0]["top"] or _BARE_NUMBER.fullmatch(reply)):
+        return _valid_score(numbers[0], low, high)
+    return parse_field(reply, field, low, high)
 
 
 def _clearest_mentions(text: str) -> list[re.Match[str]]:
