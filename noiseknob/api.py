@@ -66,7 +66,7 @@ def sweep(
 
     Returns:
         The sweep's results.csv as a pandas DataFrame. `attrs["folder"]` is the sweep's folder, and `attrs["findings"]`
-        holds the verdict and the notes that the command prints.
+        holds the verdict and the notes, as report.html lists them.
 
     Raises:
         UserError: If a setting or an input file is invalid.
@@ -247,7 +247,7 @@ def run_sweep(
 ) -> tuple[Sweep, ReportOutcome]:
     """Check and run a sweep, then write its tables and reports. Return the sweep and what was gathered from it.
 
-    `say` is called with the tables as soon as they are known. `page` says whether report.html is written.
+    `say` is called with the findings as soon as they are known. `page` says whether report.html is written.
     """
     checked = check_request(request, runner)
     with lock_folder(checked):

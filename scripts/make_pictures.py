@@ -28,7 +28,7 @@ def mini(folder: str) -> Figure:
     """Draw the predictions at five values of `lam`, for the three scenes whose PQ changes most."""
     comparison = Comparison([Sweep.open(Path(folder))])
     rows, examples = [comparison.rows[number] for number in (0, 2, 4, 6, 7)], Examples(comparison, on_input=True)
-    items = examples.items[:3]
+    items = list(examples.entries)[:3]
     predictions = [examples.pictures(row, items) for row in rows]
     truths = {item: view.panels[-1].picture() for item, view in examples.views(rows[0], items) if view.panels}
     cells = [[examples.thumbnails[item].picture, truths[item], *(each[item] for each in predictions)] for item in items]

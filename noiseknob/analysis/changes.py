@@ -1,7 +1,8 @@
 """Ranks items by how much a setting helped or hurt them, to choose which ones a report shows."""
 
+import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,24 +11,38 @@ from noiseknob.analysis.rows import Row
 from noiseknob.analysis.series import Series
 from noiseknob.analysis.verdicts import sign_of
 from noiseknob.datasets.selection import SAME_DATA_KEYS
-from noiseknob.stats.metrics import Floats, Metric
+from noiseknob.stats.metrics import Floats, Metric, is_scored
 
-_FEATURED_WEIGHT = 3  # The featured row contributes this many items for each one that another row does.
+_FEATURED_WEIGHT = 3  # The featured order contributes this many items for each one that another order does.
 
 
 class ItemKey(NamedTuple):
-    """Identifies an item across the rows of a comparison."""
+    """Identifies an item, or a prompt with all its images, across the rows of a comparison."""
 
     data: str  # Tells the data sets of a comparison apart.
     id: str
 
 
+def _data_of(row: Row) -> str:
+    keys = [key for key in row.labels if key.partition(".")[0] == "dataset"]
+    labels = [row.labels[key] for key in keys if key.partition(".")[2] not in SAME_DATA_KEYS]
+    return repr(labels) + (row.point.other_truth_kind or "")
+
+
+@lru_cache(maxsize=16)
+def _keys(data: str, ids: tuple[str, ...]) -> list[ItemKey]:
+    return [ItemKey(data, id_) for id_ in ids]
+
+
 def items_of(row: Row) -> list[ItemKey]:
     """Return the keys of the row's items, in the order of its scores."""
-    keys = [key for key in row.labels if key.partition(".")[0] == "dataset"]
-    data = repr([row.labels[key] for key in keys if key.partition(".")[2] not in SAME_DATA_KEYS])
-    data += row.point.other_truth_kind or ""
-    return [ItemKey(data, id_) for id_ in row.results[0].scores.ids]
+    return _keys(_data_of(row), tuple(row.results[0].scores.ids))
+
+
+def entries_of(row: Row) -> list[ItemKey]:
+    """Return the key under which each of the row's items is ranked: that of its prompt, or else its own."""
+    scores = row.results[0].scores
+    return _keys(_data_of(row), tuple(scores.groups if row.point.takes == "prompt" else scores.ids))
 
 
 def item_metrics(row: Row) -> list[Metric]:
@@ -44,53 +59,104 @@ def item_scores(row: Row, metric: Metric) -> Floats:
 
 
 class Changes:
-    """How each item's metric changes from a reference row to another row.
+    """How a metric changes from a reference row to another row, for each input image or prompt.
+
+    A prompt's change is over those of its images that have a score on both sides.
 
     Attributes:
-        by_item: Each item's value in `row` minus that in `reference`.
+        by_entry: The value in `row` minus that in `reference`, by the keys of `entries_of`. An entry without a score on
+            either side has none.
     """
 
     def __init__(self, row: Row, reference: Row, metric: Metric) -> None:
         self.row, self.reference, self.metric = row, reference, metric
-        before = dict(zip(items_of(reference), item_scores(reference, metric).tolist(), strict=True))
-        items = items_of(row)
-        changes = item_scores(row, metric) - [before.get(item, np.nan) for item in items]
-        # An item without a score on either side has no change, and so no rank.
-        pairs = zip(items, changes.tolist(), strict=True)
-        self.by_item = {item: change for item, change in pairs if np.isfinite(change)}
+        positions = {item: position for position, item in enumerate(items_of(reference))}
+        partners = np.array([positions.get(item, -1) for item in items_of(row)])
+        after = metric.terms(row.results[0].scores.columns)
+        before = metric.terms(reference.results[0].scores.columns)[partners]
+        self.by_entry: dict[ItemKey, float] = {}
+        if after.shape != before.shape:  # They have different classes.
+            return
+        paired = np.flatnonzero((partners >= 0) & is_scored(after) & is_scored(before))
+        numbers: dict[ItemKey, int] = {}
+        entries = entries_of(row)
+        index = np.array([numbers.setdefault(entries[position], len(numbers)) for position in paired], np.intp)
+
+        def values(terms: Floats) -> Floats:
+            sums = terms[paired]
+            if len(numbers) < len(paired):
+                sums = np.zeros((len(numbers), *terms.shape[1:]))
+                np.add.at(sums, index, terms[paired])
+            return metric.ratio(sums)
+
+        changes = zip(numbers, (values(after) - values(before)).tolist(), strict=True)
+        self.by_entry = {entry: change for entry, change in changes if math.isfinite(change)}
+
+    def _largest_first(self, sign: int) -> list[ItemKey]:
+        moved = [entry for entry, change in self.by_entry.items() if sign * change > 0]
+        return sorted(moved, key=self.by_entry.__getitem__, reverse=sign > 0)
 
     @cached_property
-    def by_gain(self) -> list[ItemKey]:
-        """The items, the most helped first."""
-        return sorted(self.by_item, key=lambda item: -sign_of(self.metric) * self.by_item[item])
+    def helped(self) -> list[ItemKey]:
+        """The entries that got better, the most helped first."""
+        return self._largest_first(sign_of(self.metric))
 
     @cached_property
-    def by_loss(self) -> list[ItemKey]:
-        """The items, the most hurt first."""
-        return sorted(self.by_item, key=lambda item: sign_of(self.metric) * self.by_item[item])
+    def hurt(self) -> list[ItemKey]:
+        """The entries that got worse, the most hurt first."""
+        return self._largest_first(-sign_of(self.metric))
+
+    def text(self, entry: ItemKey) -> str:
+        """Return an entry's change after the metric's name, such as `pq +3.20`."""
+        return f"{self.metric.name} {self.by_entry[entry]:+.{self.metric.digits}f}"
 
 
 def changes_along(series: Series) -> list[Changes]:
-    """Return the changes in the first per-item metric, for each row of the curve except its reference.
+    """Return the changes from the curve's reference, for each other row and each metric that single items have.
 
-    The first entry is the featured one: the winner's, or else that of the curve's last row.
+    The first entry is the featured one: that of the winner, or else of the best row, in the first metric.
     """
     reference = series.reference
-    metrics = [metric for metric in item_metrics(series.rows[0]) if metric in reference.point.metrics]
-    rows = sorted((row for row in reversed(series.rows) if row is not reference), key=lambda row: not row.best)
-    return [Changes(row, reference, metrics[0]) for row in rows if metrics and metrics[0] in row.point.metrics]
+    metrics = [m for m in item_metrics(reference) if m.name not in reference.point.task.derived_metrics]
+
+    def merit(row: Row) -> tuple[bool, float]:
+        value = sign_of(metrics[0]) * row.value(metrics[0])
+        return row is series.winner, -math.inf if math.isnan(value) else value
+
+    rows = sorted((row for row in series.rows if metrics and row is not reference), key=merit, reverse=True)
+    return [Changes(row, reference, metric) for row in rows for metric in metrics if metric in row.point.metrics]
 
 
-def items_by_change(curves: Sequence[Series]) -> list[ItemKey]:
-    """Return all items of the curves, starting with those that any row helped or hurt most."""
-    items = dict.fromkeys(item for series in curves for row in series.rows for item in items_of(row))
-    best_rank = dict.fromkeys(items, np.inf)
-    all_changes = [changes for series in curves for changes in changes_along(series)]
-    first = all_changes[0] if all_changes else None
-    featured = next((changes for changes in all_changes if changes.row.best), first)
-    for changes in all_changes:
-        step = 1 if changes is featured else _FEATURED_WEIGHT
-        for order in (changes.by_gain, changes.by_loss):
-            for rank, item in enumerate(order, start=1):
-                best_rank[item] = min(best_rank[item], rank * step)
-    return sorted(best_rank, key=best_rank.__getitem__)
+class Ranking:
+    """The input images or prompts of some curves, ranked by how much they change.
+
+    Attributes:
+        changes: The result of `changes_along` for each curve.
+        featured: The first changes of the curve with the winner, or else of the first curve that has any.
+        entries: The items of each input image or prompt. Those that any row helped or hurt most come first.
+    """
+
+    def __init__(self, curves: Sequence[Series]) -> None:
+        self.changes = {series: changes_along(series) for series in curves}
+        winners_first = sorted(curves, key=lambda series: series.winner in (None, series.reference))
+        self.featured = next((own[0] for series in winners_first if (own := self.changes[series])), None)
+        members: dict[ItemKey, ItemKey] = {}
+        for row in dict.fromkeys(row for series in curves for row in series.rows):
+            members.update(zip(items_of(row), entries_of(row), strict=True))
+        best_rank = dict.fromkeys(members.values(), math.inf)
+        for changes in (changes for own in self.changes.values() for changes in own):
+            step = 1 if changes is self.featured else _FEATURED_WEIGHT
+            for order in (changes.helped, changes.hurt):
+                for rank, entry in enumerate(order, start=1):
+                    if rank * step < best_rank[entry]:
+                        best_rank[entry] = rank * step
+        self.entries: dict[ItemKey, list[ItemKey]] = {
+            entry: [] for entry in sorted(best_rank, key=best_rank.__getitem__)
+        }
+        for item, entry in members.items():
+            self.entries[entry].append(item)
+
+    @property
+    def items(self) -> list[ItemKey]:
+        """All items, in the order of their entries."""
+        return [item for items in self.entries.values() for item in items]

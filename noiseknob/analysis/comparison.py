@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from noiseknob.analysis.rows import Row, can_be_checked, check_comparable, describe, grouped
-from noiseknob.analysis.verdicts import mark_choice, mark_winners
+from noiseknob.analysis.budget import PASSES, best_use
+from noiseknob.analysis.rows import PathLabel, Row, can_be_checked, check_comparable, describe, grouped
+from noiseknob.analysis.verdicts import BEST, mark_choice, mark_winners
 from noiseknob.errors import UserError
 from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.results import results_of
@@ -17,7 +18,7 @@ from noiseknob.sweeps.sweep import PointSpec, Sweep
 
 SEED = "sampler.seed"
 _SCHEDULE_NAMES = ("schedule", "schedule.name")
-_SHOWN_IF_ANY = ("missing", "blanked", "cut_short")  # These counts are shown when above 0, even if none is declared.
+COUNTS_OF_UNSCORED = ("missing", "blanked", "cut_short")  # Shown when above 0, even if no evaluator declares them.
 
 
 def _config_keys(point: PointSpec) -> Iterator[str]:
@@ -29,10 +30,10 @@ def _config_keys(point: PointSpec) -> Iterator[str]:
 def _varies(key: str, points: Sequence[PointSpec]) -> bool:
     """Return whether a key differs among points that made the same choice in its group.
 
-    Points without the key are ignored, since an earlier release may not have had it.
+    Points that do not use the key are ignored. An earlier release may not have had it.
     """
     group, _, name = key.partition(".")
-    with_key = [point for point in points if not name or name in point.config[group]]
+    with_key = [point for point in points if point.uses(key)]
     by_choice = grouped(with_key, lambda point: point.choices.get(group) if name else None)
     return any(len({repr(point.setting(key)) for point in same_choice}) > 1 for same_choice in by_choice)
 
@@ -43,6 +44,16 @@ def label_keys(sweeps: Sequence[Sweep]) -> list[str]:
     all_keys = dict.fromkeys(key for point in points for key in [*point.choices, *_config_keys(point)])
     swept = [key for sweep in sweeps for key in sweep.swept]
     return list(dict.fromkeys([*swept, *(key for key in all_keys if _varies(key, points))]))
+
+
+def _labels_of(key: str, points: Sequence[PointSpec]) -> list[Any]:
+    """Return each point's value of a key. An absolute path becomes a `PathLabel`."""
+    values = [point.setting(key) for point in points]
+    paths = {value: PathLabel(value) for value in values if isinstance(value, str) and Path(value).is_absolute()}
+    shared = Path(os.path.commonpath([Path(path).parent for path in paths]) if paths else "")
+    for path in paths.values():
+        path.short = str(Path(path).relative_to(shared) if shared.name else path)
+    return [paths.get(value, value) if isinstance(value, str) else value for value in values]
 
 
 def _without_duplicates(same_settings: list[Row]) -> list[Row]:
@@ -120,6 +131,7 @@ class Comparison:
         rows: One row for each distinct point, finished or not.
         sweeps_knob: Whether the rows differ in their knobs, or in a schedule that is not their model's own.
         choice: What `noiseknob tune` chose, if this is its sweep alone.
+        budget: The best use of a budget of passes, if the sweep plots against those. All its rows then compete.
         pooled: The same rows, with those that differ only by seed joined into one.
         families: The pooled rows, in groups that compete for one winner.
         metrics: The metrics of all rows.
@@ -130,12 +142,13 @@ class Comparison:
     def __init__(self, sweeps: Sequence[Sweep], baseline: Mapping[str, Any] | None = None) -> None:
         self.sweeps, self.keys, self.chosen_baseline = sweeps, label_keys(sweeps), dict(baseline or sweeps[0].baseline)
         results = [result for sweep in sweeps for result in results_of(sweep)]
-        rows = [Row([result], {key: result.point.setting(key) for key in self.keys}) for result in results]
+        labels = {key: _labels_of(key, [result.point for result in results]) for key in self.keys}
+        rows = [Row([result], {key: labels[key][n] for key in self.keys}) for n, result in enumerate(results)]
         self.rows = [row for same in grouped(rows, lambda row: row.labels) for row in _without_duplicates(same)]
         self.metrics = list({metric.name: metric for row in self.rows for metric in row.point.metrics}.values())
         finished = [row for row in self.rows if row.finished]
         declared = [count for row in self.rows for count in row.point.counts]
-        found = [count for count in _SHOWN_IF_ANY if any(row.total(count) for row in finished)]
+        found = [count for count in COUNTS_OF_UNSCORED if any(row.total(count) for row in finished)]
         self.counts = list(dict.fromkeys(declared + found))
 
         # Readers compare rows that differ only by knobs, sampler or haze, even without a baseline, so check those.
@@ -162,8 +175,12 @@ class Comparison:
         self.pooled = self._pool_seeds() if SEED in self.keys and SEED not in self.chosen_baseline else self.rows
         self.families = grouped(self.pooled, self.family_labels)
         self.choice = sweeps[0].choice if len(sweeps) == 1 else None
+        self.budget = best_use(self.pooled) if sweeps[0].plot.get("x") == PASSES else None
+        self.verdicts: list[str] = []
         if self.choice:
             self.verdicts = [mark_choice(self.pooled, self.choice)]
+        elif self.budget:
+            self.budget.best.mark = BEST if self.budget.beyond_chance else ""
         else:
             family_names = [describe(self.distinguishing_labels(family)) for family in self.families]
             self.verdicts = mark_winners(self.families, family_names)

@@ -1,36 +1,63 @@
 """States the results of a comparison in words: winners, the best use of a budget, checks and caveats."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from noiseknob.analysis.budget import Budget
 from noiseknob.analysis.comparison import Comparison
+from noiseknob.analysis.rivals import best_thresholds, lam_verdict, rank_knobs
 from noiseknob.analysis.rows import Row, can_be_checked, describe, grouped, has_exact_record
-from noiseknob.analysis.series import PASSES, requested_plot
-from noiseknob.analysis.verdicts import best_thresholds, lam_verdict, rank_knobs, sign_of
+from noiseknob.analysis.verdicts import short_name
+from noiseknob.stats import sets
 from noiseknob.stats.bootstrap import detectable_gain, units_needed
 from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.results import COMPILE_WORKS
 from noiseknob.sweeps.sweep import Sweep
 
 
-def findings(comparison: Comparison) -> list[str]:
-    """Return the lines that follow the tables: the checks of `experiment=verify`, the winners, and then notes."""
+class Finding(NamedTuple):
+    """A line of the report's summary.
+
+    Attributes:
+        text: The line.
+        kind: An `answer` leads, and a `note` is a fact about the data or the points that a reader must not miss. The
+            terminal shows those two. A `detail` is on the page alone.
+    """
+
+    text: str
+    kind: Literal["answer", "detail", "note"]
+
+
+_PICKED = Finding(
+    "The best settings were picked on the same items that they are scored on, which flatters them. noiseknob tune "
+    "picks on other items.",
+    "detail",
+)
+
+
+def findings(comparison: Comparison) -> list[Finding]:
+    """Return the checks of `experiment=verify`, then the winners, and then the notes."""
     finished = [row for row in comparison.pooled if row.finished]
     verified = [sweep for sweep in comparison.sweeps if "verify" in sweep.experiment and not comparison.unfinished]
-    lines = [f"Check: {check}" for sweep in verified for check in _verify_checks(comparison, sweep)]
-    lines += _budget_lines(comparison) or _winner_lines(comparison)
+    checks = [Finding(f"Check: {check}", "answer") for sweep in verified for check in _verify_checks(comparison, sweep)]
+    results = list(_budget_findings(comparison.budget) if comparison.budget else _winner_findings(comparison))
+    if checks:
+        results = [result._replace(kind="detail") for result in results]
     notes = [*_provenance_notes(finished), *_precision_notes(finished), *_missing_score_notes(comparison, finished)]
+    details = list(_missing_interval_notes(comparison, finished))
     for sweep in comparison.sweeps:
         if published := [point for point in sweep.points if point.published]:
-            notes += sweep.experiment.get("guesses", ())
+            details += sweep.experiment.get("guesses", ())
             if published[0].items != (items := sweep.experiment["published"].get("items", published[0].items)):
                 notes.append(f"The published figures are for {items:,} items, and these for {published[0].items:,}.")
         notes += sweep.notes
-    return list(dict.fromkeys([*lines, *(f"Note: {note}" for note in notes)]))
+    caveats = [*(Finding(f"Note: {n}", "note") for n in notes), *(Finding(f"Note: {d}", "detail") for d in details)]
+    return list(dict.fromkeys([*checks, *results, *caveats]))
 
 
 def failure_lines(comparison: Comparison) -> list[str]:
@@ -44,17 +71,35 @@ def failure_lines(comparison: Comparison) -> list[str]:
     return lines
 
 
-def _winner_lines(comparison: Comparison) -> list[str]:
-    """Return the lines on how `lam` ranks, which row wins, and what stricter thresholds gain."""
-    if comparison.choice:
-        return [*comparison.verdicts, *_threshold_lines(comparison)]
-    lines = [*_ranking_lines(comparison), *comparison.verdicts]
-    rows = comparison.pooled
-    if any(row.best for row in rows) and len(rows) > 2:
-        lines.append(
-            "The best point was picked on the items that it is scored on; the tune command keeps the two apart."
-        )
-    return [*lines, *_threshold_lines(comparison), *_saved_lines(comparison)]
+def _tally(comparison: Comparison) -> str:
+    """Return a sentence on which settings win how many of the families."""
+    keys = " and ".join(comparison.distinguishing_labels(comparison.families[0]))
+    wins = Counter(short_name(row, family) for family in comparison.families for row in family if row.best)
+    outcome = ", and ".join(f"{name} wins {count}" for name, count in wins.most_common()) or "none has a winner"
+    return f"Of the {len(comparison.verdicts)} comparisons, one for each {keys}, {outcome} beyond chance."
+
+
+def _winner_findings(comparison: Comparison) -> Iterator[Finding]:
+    """Yield how `lam` ranks, which row wins, and what stricter thresholds gain.
+
+    Where several families have such a line each, those lines are details.
+    """
+
+    def as_findings(lines: Sequence[str], is_answer: bool = True) -> list[Finding]:
+        return [Finding(line, "answer" if is_answer and len(lines) == 1 else "detail") for line in lines]
+
+    rows, verdicts = comparison.pooled, comparison.verdicts
+    rankings = [] if comparison.choice else list(_ranking_lines(comparison))
+    if len(verdicts) > 1:
+        yield Finding(_tally(comparison), "answer")
+    yield from as_findings(rankings)
+    yield from as_findings(verdicts)
+    if not rankings:
+        yield from as_findings(list(_threshold_lines(comparison)), is_answer=len(verdicts) == 1)
+    if not comparison.choice:
+        yield from as_findings(list(_saved_lines(comparison)))
+        if rankings or (any(row.best for row in rows) and len(rows) > 2):
+            yield _PICKED
 
 
 def _saved_lines(comparison: Comparison) -> Iterator[str]:
@@ -143,49 +188,46 @@ def _missing_score_notes(comparison: Comparison, rows: list[Row]) -> Iterator[st
                 return
 
 
-def _budget_lines(comparison: Comparison) -> list[str]:
-    """Return the lines on the best row within the passes of the baseline's longest single sample.
+def _missing_interval_notes(comparison: Comparison, rows: list[Row]) -> Iterator[str]:
+    """Yield a note for each reason why metrics have a value but no interval."""
+    reasons: dict[str, dict[str, None]] = {}
+    for row, metric in product(rows, comparison.metrics):
+        own = row.intervals.get(metric.name)
+        if own is None or math.isnan(own.value) or not math.isnan(own.low):
+            continue
+        if not metric.over_set:
+            reason = "an interval needs at least 2 independent items"
+        elif (score := row.set_score(metric)).by_item is None:
+            reason = "such a metric is computed from the whole set at once, and resampling the items would bias it"
+        elif np.nanmin(score.by_item) == np.nanmax(score.by_item):
+            reason = "every item has the same score"
+        else:
+            reason = f"an interval needs at least {sets.MIN_UNITS} independent items, and as many reference images"
+        reasons.setdefault(reason, {})[metric.name] = None
+    for reason, names in reasons.items():
+        yield f"There is no interval for {', '.join(names)}, because {reason}."
 
-    The list is empty unless the sweep plots against passes, and its rows differ only by schedule and sampler.
-    """
-    rows = comparison.pooled
-    singles = [row for row in rows if row.point.is_baseline and row.point.setting("sampler.ensemble") == 1]
-    if requested_plot(comparison.sweeps[0]).get("x") != PASSES or not (singles and comparison.metrics):
-        return []
-    metric, reference = comparison.metrics[0], max(singles, key=lambda row: row.point.passes)
-    alike = all(
-        row.labels_without("schedule", "sampler") == reference.labels_without("schedule", "sampler") for row in rows
-    )
-    if not alike or any(math.isnan(row.value(metric)) for row in rows):
-        return []
 
-    passes = reference.point.passes
-    affordable = [row for row in rows if row.point.passes <= passes and row.pairs_with(reference)]
-    gains = {row: sign_of(metric) * row.difference(reference, metric).value for row in affordable}
-    as_good = [row for row in affordable if gains[row] >= 0]
-    best = max(as_good, key=lambda row: (gains[row], row is reference), default=reference)
-    reference_name = f"one sample of {passes} steps"
+def _budget_findings(budget: Budget) -> Iterator[Finding]:
+    """Yield the best row within the budget, the knob's part in its gain, and the cheapest row that is as good."""
+    reference, best, cheapest, without_knob, beyond_chance = budget
+    metric, passes = reference.point.metrics[0], reference.point.passes
+    one_sample = f"one sample of {passes} steps"
     if best is reference:
-        return [f"Within {passes} passes, nothing beats {reference_name} at lam=1.0."]
+        yield Finding(f"Within {passes} passes, nothing beats {one_sample} at lam=1.0.", "answer")
+        return
     gain = best.difference(reference, metric).text(metric.digits)
-    lines = [
-        f"Within {passes} passes the best {metric.name} is at {best.name()}: "
-        f"{gain} against {reference_name} at lam=1.0."
-    ]
-    same_sampler = [row for row in affordable if row.labels_without("schedule") == best.labels_without("schedule")]
+    text = f"Within {passes} passes the best {metric.name} is at {best.name()}: {gain} against {one_sample} at lam=1.0"
+    text += "." if beyond_chance else ", which may be chance."
     if best.point.is_baseline:
-        lines.append("None of that gain is the knob's.")
-    elif without_knob := next((row for row in same_sampler if row.point.is_baseline), None):
-        lines.append(f"Of that gain, {best.difference(without_knob, metric).text(metric.digits)} is the knob's.")
-    cheapest = min(as_good, key=lambda row: (row.point.passes, -gains[row]))
+        text += " None of that gain is the knob's."
+    elif without_knob:
+        text += f" Of that gain, {best.difference(without_knob, metric).text(metric.digits)} is the knob's."
+    yield Finding(text, "answer")
     if cheapest.point.passes < passes:
-        lines.append(
-            f"The {metric.name} of {reference_name} is reached in {cheapest.point.passes} passes, at {cheapest.name()}."
-        )
-    return [
-        *lines,
-        "These points were picked on the items that they are scored on; the tune command keeps the two apart.",
-    ]
+        where = f"{cheapest.point.passes} passes, at {cheapest.name()}"
+        yield Finding(f"The {metric.name} of {one_sample} is reached in {where}.", "answer")
+    yield _PICKED
 
 
 def _verify_checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:

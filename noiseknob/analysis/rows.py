@@ -55,9 +55,31 @@ def grouped(values: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
     return list(groups.values())
 
 
+class PathLabel(str):
+    """A path among a row's labels.
+
+    Attributes:
+        short: The path without the folders that all rows share.
+    """
+
+    short: str
+
+
+def label_text(value: Any) -> str:
+    """Return a label's value for people to read."""
+    if value is None:
+        return "default"
+    return value.short if isinstance(value, PathLabel) else str(value)
+
+
 def describe(labels: Mapping[str, Any]) -> str:
     """Return the labels as `key=value` words, without the prefix `schedule.`."""
-    return " ".join(f"{key.removeprefix('schedule.')}={value}" for key, value in labels.items())
+    return " ".join(f"{key.removeprefix('schedule.')}={label_text(value)}" for key, value in labels.items())
+
+
+def describe_briefly(labels: Mapping[str, Any]) -> str:
+    """Return `describe` without the schedule keys at their defaults. `lam` is kept even at its default."""
+    return describe({key: value for key, value in labels.items() if _SCHEDULE_DEFAULTS.get(key, ...) != value})
 
 
 @dataclass(eq=False)
@@ -114,13 +136,23 @@ class Row:
         """Return the labels without these keys. A group's name also leaves out all keys under it."""
         return {k: v for k, v in self.labels.items() if k not in keys and k.partition(".")[0] not in keys}
 
-    def name(self, *without: str) -> str:
-        """Return a short name for legends, without these keys or the schedule keys at their defaults.
+    def shown_labels(self, *without: str) -> dict[str, Any]:
+        """Return `labels_without` the keys that the point does not use, and with default thresholds filled in."""
+        return {
+            key: self.point.value_in_effect(key) if value is None else value
+            for key, value in self.labels_without(*without).items()
+            if self.point.uses(key)
+        }
 
-        `lam` is kept even at its default.
-        """
-        labels = self.labels_without("seeds", *without)
-        return describe({key: value for key, value in labels.items() if _SCHEDULE_DEFAULTS.get(key, ...) != value})
+    def name(self, *without: str) -> str:
+        """Return a short name for legends, without these keys."""
+        return describe_briefly(self.shown_labels("seeds", *without))
+
+    def name_beside(self, *others: "Row") -> str:
+        """Return the row's name by the keys in which any of the other rows differs from it."""
+        ours, theirs = self.shown_labels("seeds"), [other.shown_labels() for other in others]
+        differing = {key: value for key, value in ours.items() if any(own.get(key, ...) != value for own in theirs)}
+        return describe_briefly(differing) or describe(differing) or self.name()
 
     def _item_selector(self, result: Result) -> Any:
         """Return an index that selects the items of the row's category, or all items if it has none."""

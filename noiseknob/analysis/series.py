@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from noiseknob.analysis.budget import PASSES, Budget
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.analysis.rows import Row, grouped
+from noiseknob.analysis.rows import Row, describe_briefly, grouped
 from noiseknob.errors import UserError
 from noiseknob.schedules.knobs import KNOBS, LEVEL_OPTIONS
 from noiseknob.sweeps.sweep import Sweep
 
-PASSES = "passes"
 LAM = "schedule.lam"
 _STEPS, _ENSEMBLE = "sampler.steps", "sampler.ensemble"
 _KNOBS = [f"schedule.{knob}" for knob in KNOBS]
@@ -29,12 +29,14 @@ class Series:
         fixed: The labels that tell this curve from the others.
         rows: The points of the curve.
         kind: For a curve over passes, how it spends them, such as `one sample`.
+        budget: For a curve over passes, the best use of them among all curves.
     """
 
     key: str
     fixed: dict[str, Any]
     rows: list[Row]
     kind: str = ""
+    budget: Budget | None = None
 
     def __post_init__(self) -> None:
         if self.is_numeric:
@@ -55,18 +57,30 @@ class Series:
 
     @property
     def reference(self) -> Row:
-        """The row that an item's change is measured from: the rows' common baseline, or else the first row."""
+        """The row that changes are measured from: a budget's, the rows' common baseline, or else the first row."""
+        if self.budget:
+            return self.budget.reference
         baseline, *others = dict.fromkeys(row.baseline for row in self.rows)
         return baseline if baseline and baseline.finished and not others else self.rows[0]
 
+    @property
+    def winner(self) -> Row | None:
+        """Its row that is the best use of the budget, or else that is marked as a winner."""
+        return next((row for row in self.rows if (row is self.budget.best if self.budget else row.best)), None)
+
     def x(self, row: Row) -> Any:
         """Return the row's position on the x axis."""
-        return row.point.passes if self.key == PASSES else row.point.setting(self.key)
+        if self.key == PASSES:
+            return row.point.passes
+        label = row.labels.get(self.key)
+        return row.point.value_in_effect(self.key) if label is None else label
 
     def fixed_text(self, among: Sequence["Series"] = ()) -> str:
         """Return the curve's kind and fixed settings as text, without the settings that all of `among` share."""
         shared = [key for key, value in self.fixed.items() if among and all(s.fixed.get(key) == value for s in among)]
-        return ", ".join(filter(None, [self.kind, Row([], self.fixed).name(*shared)]))
+        return ", ".join(
+            filter(None, [self.kind, describe_briefly({k: v for k, v in self.fixed.items() if k not in shared})])
+        )
 
 
 def _other_labels(row: Row, *keys: str) -> dict[str, Any]:
@@ -79,8 +93,10 @@ def _curve(key: str, members: list[Row], rows: Sequence[Row], *also_varying: str
 
     A knob's curve does not name `lam` if that is 1.
     """
-    labels = _other_labels(members[0], key, *also_varying)
-    fixed = {name: value for name, value in labels.items() if any(row.labels.get(name) != value for row in rows)}
+    labels, shown = _other_labels(members[0], key, *also_varying), members[0].shown_labels()
+    fixed = {
+        name: shown[name] for name in labels if name in shown and any(r.labels.get(name) != labels[name] for r in rows)
+    }
     if key in _KNOBS and fixed.get(LAM) == 1:
         del fixed[LAM]
     return Series(key, fixed, members)
@@ -98,13 +114,14 @@ def _groups_from_default(key: str, rows: Sequence[Row], *inactive: str) -> Itera
         yield members + starts[:1]
 
 
-def _curves_along_passes(rows: Sequence[Row]) -> list[Series]:
+def _curves_along_passes(rows: Sequence[Row], budget: Budget | None) -> list[Series]:
     """Return the curves over passes: single samples by their steps, and ensembles by their size."""
     singles = [row for row in rows if row.point.setting(_ENSEMBLE) == 1]
     curves = []
     for members in [*grouped(singles, lambda row: _other_labels(row, _STEPS)), *_groups_from_default(_ENSEMBLE, rows)]:
         series, steps = _curve(PASSES, members, rows, _STEPS, _ENSEMBLE), members[0].point.setting(_STEPS)
         series.kind = "one sample" if all(row in singles for row in members) else f"ensemble of {steps}-step samples"
+        series.budget = budget
         curves.append(series)
     return curves
 
@@ -117,12 +134,6 @@ def _curves_along(key: str, rows: Sequence[Row]) -> list[Series]:
     else:
         curves = grouped(rows, lambda row: _other_labels(row, key))
     return [_curve(key, members, rows) for members in curves if len(members) > 1]
-
-
-def requested_plot(sweep: Sweep) -> dict[str, str]:
-    """Return the axes of `experiment.plot`, if any: `x` is a swept key, `passes` or a metric, and `y` a metric."""
-    plot = sweep.experiment.get("plot")
-    return {axis: str(name) for axis, name in plot.items()} if isinstance(plot, dict) else {}
 
 
 def check_plot(sweep: Sweep) -> None:
@@ -151,9 +162,9 @@ def series_of(comparison: Comparison) -> list[Series]:
     A row that fits no curve gets one of its own.
     """
     rows = [row for row in comparison.pooled if row.finished]
-    requested_x = requested_plot(comparison.sweeps[0]).get("x")
+    requested_x = comparison.sweeps[0].plot.get("x")
     if requested_x == PASSES:
-        return _curves_along_passes(rows)
+        return _curves_along_passes(rows, comparison.budget)
     keys = dict.fromkeys([*(key for key in comparison.keys if key == requested_x), *_KNOBS, *comparison.keys])
     by_key = {key: _curves_along(key, rows) for key in keys if key != "evaluator"}  # Evaluators share no metric.
     chosen = [key for key, curves in by_key.items() if key in (requested_x, *_KNOBS) or _show_a_trend(curves)]

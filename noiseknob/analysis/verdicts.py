@@ -1,17 +1,15 @@
-"""Decides which row wins beyond chance, and ranks `lam` against the other knobs and the thresholds."""
+"""Decides which row wins beyond chance."""
 
 import math
 import shlex
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from noiseknob.analysis.rows import Row, describe, grouped, simultaneous_band
-from noiseknob.schedules.knobs import KNOBS, LEVEL_OPTIONS, Schedule
 from noiseknob.stats.bootstrap import Interval, detectable_gain, units_needed
 from noiseknob.stats.metrics import Metric
 from noiseknob.sweeps.sweep import Choice
 
-CHOSEN = "* chosen"
+BEST, CHOSEN = "* best", "* chosen"
 MIN_UNITS = 10  # On fewer items a bootstrap interval is too often wrong to name a winner by.
 
 
@@ -39,8 +37,27 @@ def mark_choice(rows: Sequence[Row], choice: Choice) -> str:
     gain = row.deltas.get(metric.name)
     if gain is None or math.isnan(gain.value):
         return f"{text}."
-    doubt = "" if gain.excludes_zero() and gain.units >= MIN_UNITS else ", which may be chance"
+    doubt = "" if is_beyond_chance(gain) else ", which may be chance"
     return f"{text}. On the reporting half it changes {metric.name} by {gain.text(metric.digits)}{doubt}."
+
+
+def real_differences(rows: Sequence[Row], metric: Metric) -> dict[Row, Interval]:
+    """Return those rows' differences from their baselines that lie beyond chance. The rows are of several categories.
+
+    All rows together have a 5% chance of a false one.
+    """
+    compared = [row for row in rows if metric.name in row.deltas and not metric.over_set]
+    by_category = grouped(compared, lambda row: (row.category, row.items(), len(row.results)))
+    real: dict[Row, Interval] = {}
+    for together in by_category:
+        if any(row.deltas[metric.name].excludes_zero() for row in together):  # A band is wider still.
+            band = simultaneous_band([(row, row.baseline or row) for row in together], metric, len(by_category))
+            real |= {row: gap for row, gap in zip(together, band, strict=True) if is_beyond_chance(gap)}
+    return real
+
+
+def is_beyond_chance(gap: Interval) -> bool:
+    return gap.excludes_zero() and gap.units >= MIN_UNITS
 
 
 def _is_contest(rows: Sequence[Row]) -> bool:
@@ -102,7 +119,7 @@ def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | No
     if len(pairs) * contests > 1:
         text += " (a 95% band that holds for all points at once)"
     if _least_gain(gap, metric) > 0:
-        top.mark = f"* best for {family_name}" if family_name else "* best"
+        top.mark = f"{BEST} for {family_name}" if family_name else BEST
         return f"Best: {text}."
     return f"No winner: {text}, which may be chance.{_power_sentence(gap, single, top.items(), metric)}"
 
@@ -142,69 +159,3 @@ def _power_sentence(gap: Interval, single: Interval, items: int, metric: Metric)
     if not gap.value:
         return f"{text}."
     return f"{text}; the observed one would need about {units_needed(items, smallest, gap.value):,} items."
-
-
-class Rival(NamedTuple):
-    """One setting of a knob or threshold, with its difference from the baseline."""
-
-    knob: str
-    setting: str
-    gain: Interval
-    row: Row | None = None  # None for a threshold.
-
-
-def _knob_name(row: Row) -> str:
-    """Return the knobs that the row changes, such as `lam`, `lam, apply=x0` or `eps_scale`, or an empty string."""
-    schedule, defaults = row.point.config["schedule"], Schedule().settings()
-    changed = [knob for knob in KNOBS if schedule.get(knob, 1) != 1]
-    options = {key: schedule[key] for key in LEVEL_OPTIONS if "lam" in changed and schedule[key] != defaults[key]}
-    return ", ".join(filter(None, [" and ".join(changed), describe(options)]))
-
-
-def best_thresholds(baseline: Row, metric: Metric) -> list[Rival]:
-    """Return the best stricter value of each of the baseline's thresholds, the largest gain first."""
-    rivals = []
-    for curve in grouped(baseline.controls, lambda control: control.key):
-        best = max(curve, key=lambda control: sign_of(metric) * control.metrics[metric.name])
-        rivals.append(Rival(best.key, f"{best.key}={best.value}", baseline.control_gain(best, metric)))
-    return _sorted_by_gain(rivals, metric)
-
-
-def _sorted_by_gain(rivals: Sequence[Rival], metric: Metric) -> list[Rival]:
-    return sorted(rivals, key=lambda rival: -sign_of(metric) * rival.gain.value)
-
-
-def rank_knobs(family: Sequence[Row]) -> list[Rival]:
-    """Return the best setting of each knob and threshold, the largest gain first.
-
-    The list is empty unless the family tries two knobs, one of them other than `lam`, against a baseline with every
-    knob at its default.
-    """
-    baseline = family[0].baseline
-    if not (baseline and baseline.point.is_baseline and baseline.point.metrics):
-        return []
-    metric = baseline.point.metrics[0]
-    tried = [
-        Rival(_knob_name(row), short_name(row, family), row.deltas[metric.name], row)
-        for row in family
-        if _knob_name(row) and metric.name in row.deltas and not math.isnan(row.deltas[metric.name].value)
-    ]
-    best = [_sorted_by_gain(same, metric)[0] for same in grouped(tried, lambda rival: rival.knob)]
-    has_rival = len(best) > 1 and any(not rival.knob.startswith("lam") for rival in best)
-    return _sorted_by_gain([*best, *best_thresholds(baseline, metric)], metric) if has_rival else []
-
-
-def lam_verdict(rivals: Sequence[Rival]) -> str | None:
-    """Return a sentence on where `lam` stands in a ranking from `rank_knobs`, or None if it is not in it."""
-    lam = next((rival for rival in rivals if rival.knob == "lam"), None)
-    if lam is None or lam.row is None:
-        return None
-    metric, place = lam.row.point.metrics[0], rivals.index(lam) + 1
-    other = rivals[1] if place == 1 else rivals[0]
-    figures = (
-        f"its best, {lam.setting}, changes {metric.name} by {lam.gain.text(metric.digits)}, "
-        f"and {other.setting} by {other.gain.text(metric.digits)}"
-    )
-    if place > 1:
-        return f"lam does not win: it ranks {place} of {len(rivals)} knobs; {figures}."
-    return f"lam ranks first of {len(rivals)} knobs on these items, which may be chance: {figures}."

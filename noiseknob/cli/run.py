@@ -20,14 +20,8 @@ from noiseknob.run.preview import preview
 from noiseknob.sweeps.sweep import Sweep
 
 _TABLE_1_HINT = """
-This was model=mini, which knows only synthetic scenes. For real images, on this machine:
-  noiseknob download coco100
-  noiseknob run -m schedule.lam=0.8,0.9,1.0,1.1,1.2,1.3,1.4,1.5 dataset=coco100
-For the paper's Table 1, on a GPU:
-  noiseknob download ldmseg
-  noiseknob download coco
-  noiseknob run experiment=verify
-  noiseknob run -m schedule.lam=0.8,0.9,1.0,1.1,1.2,1.3,1.4,1.5 model=ldmseg dataset=coco"""
+These were synthetic scenes. For real images, run `noiseknob download coco100` and add dataset=coco100
+For the paper's Table 1, on a GPU, download ldmseg and coco likewise and add model=ldmseg dataset=coco"""
 
 
 def compose_request(arguments: Namespace, multirun: bool) -> SweepConfig:
@@ -80,6 +74,8 @@ def main(arguments: Namespace) -> int:
                 print("Submitted jobs keep running; scancel ends them.", file=sys.stderr)
             raise
     status = _report_status(sweep, gathered)
-    if status == 0 and all(point.choices["model"] == "mini" for point in sweep.points):
+    if status == 0 and all(
+        (point.choices["model"], point.choices["dataset"]) == ("mini", "scenes") for point in sweep.points
+    ):
         print(_TABLE_1_HINT)
     return status

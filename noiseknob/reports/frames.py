@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from noiseknob.analysis.comparison import Comparison, label_keys
 from noiseknob.errors import UserError
 from noiseknob.files import read_text
-from noiseknob.reports.tables import csv_text
+from noiseknob.reports.csv_files import csv_text
 from noiseknob.sweeps.results import Result, results_of
 from noiseknob.sweeps.sweep import Sweep
 

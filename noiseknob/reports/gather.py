@@ -9,10 +9,12 @@ from typing import Any
 
 from noiseknob.analysis.classes import by_class
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.analysis.findings import failure_lines, findings
+from noiseknob.analysis.findings import Finding, failure_lines, findings
 from noiseknob.errors import UserError, one_line
 from noiseknob.processes import Child, ChildDied
-from noiseknob.reports.tables import TextTable, class_tables, classes_csv, csv_text, tables
+from noiseknob.reports.csv_files import classes_csv, csv_text
+from noiseknob.reports.tables import TextTable, class_tables, page_tables
+from noiseknob.reports.terminal import summary
 from noiseknob.reports.wandb import publish
 from noiseknob.sweeps.folder import ReportFiles
 from noiseknob.sweeps.sweep import Sweep
@@ -23,11 +25,11 @@ _RUN_VARIABLES = ("SERVICE", "SWEEP_ID", "SWEEP_PARAM_PATH", "RUN_ID", "NAME", "
 
 @dataclass
 class ReportOutcome:
-    """The outcome of `gather`.
+    """The outcome of `report_sweeps`.
 
     Attributes:
         failures: A line for each point that failed or is missing.
-        findings: The results in words, as printed under the tables.
+        findings: The results in words, as the page lists them.
         drawn: Whether the page was written.
         logged: Whether the results were published to W&B.
         logger_error: Why publishing failed, if it did.
@@ -56,7 +58,7 @@ def report_sweeps(
     for_paper: bool = False,
     columns: Sequence[str] | None = None,
 ) -> ReportOutcome:
-    """Compare the sweeps' points, print the tables and findings, write the report, and publish it to W&B.
+    """Compare the sweeps' points, print the findings and a table, write the report, and publish it to W&B.
 
     If no point has finished, only a missing `results.csv` is written.
 
@@ -82,19 +84,16 @@ def report_sweeps(
         files.write("categories.csv", csv_text(comparison, categories))
     if classes := by_class(comparison.pooled):
         files.write("classes.csv", classes_csv(classes))
-    text_tables = tables(comparison, categories)
-    gathered = ReportOutcome(failure_lines(comparison), findings(comparison))
-    if title := sweeps[0].experiment.get("title"):
-        say(f"\n{title}")
-    for table in text_tables:
-        say(f"\n{table.caption}:\n{table.text()}")
-    say("\n".join(["", *gathered.findings]))
+    found = findings(comparison)
+    gathered = ReportOutcome(failure_lines(comparison), [finding.text for finding in found])
+    say(summary(comparison, found))
 
     folders = [sweep.folder for sweep in sweeps]
     publishing = _publishing(gathered, folders, dict(baseline or {}), logger, out)
     with contextlib.nullcontext() if logger["mode"] == "disabled" else publishing:
         if page:
-            _write_page(comparison, [*text_tables, *class_tables(classes)], files, for_paper, columns)
+            text_tables = [*page_tables(comparison, categories), *class_tables(classes)]
+            _write_page(comparison, found, text_tables, files, for_paper, columns)
             gathered.drawn = True
             say(f"\nResults: {out / 'results.csv'}\nReport:  {out / 'report.html'}")
     return gathered
@@ -114,15 +113,16 @@ def write_partial_results(sweep: Sweep) -> None:
 
 def _write_page(
     comparison: Comparison,
+    found: Sequence[Finding],
     text_tables: Sequence[TextTable],
     files: ReportFiles,
     for_paper: bool,
     columns: Sequence[str] | None,
 ) -> None:
-    """Write the page. It is imported only now, so that the tables are printed before its libraries load."""
+    """Write the page. It is imported only now, so that the findings are printed before its libraries load."""
     from noiseknob.reports.page import write_report
 
-    write_report(comparison, text_tables, files, for_paper, columns)
+    write_report(comparison, found, text_tables, files, for_paper, columns)
 
 
 @contextlib.contextmanager

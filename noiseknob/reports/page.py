@@ -6,23 +6,32 @@ import math
 import pkgutil
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.analysis.findings import failure_lines, findings
+from noiseknob.analysis.findings import Finding, failure_lines
 from noiseknob.reports.charts import Chart
-from noiseknob.reports.examples import Examples, data_url, viewer
+from noiseknob.reports.csv_files import csv_text
+from noiseknob.reports.examples import Examples
+from noiseknob.reports.labels import place_labels
+from noiseknob.reports.markup import latex, markdown
 from noiseknob.reports.plots import plots
-from noiseknob.reports.tables import MARKS, TextTable, csv_text, latex, markdown
+from noiseknob.reports.tables import MARKS, TextTable, paper_table
+from noiseknob.reports.viewer import data_url, viewer
 from noiseknob.schedules.knobs import KNOBS, Schedule
 from noiseknob.sweeps.folder import ReportFiles
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _SCHEDULE_DEFAULTS = {key: str(value) for key, value in Schedule().settings().items() if key != "lam"}
 _TABLE_FORMATS = {"tex": "LaTeX", "md": "Markdown", "csv": "CSV"}
+_PHOTO_FIGURES = ("figures/masks_by_haze.pdf", "figures/noised_labels.pdf")
+_PICTURE_FIGURES = ("grid.png", "figures/prompt_grid.pdf")
+# In pixels: labels are placed for charts of each of these widths, whose axes enclose that less the margins.
+_CHART_WIDTHS, _CHART_MARGINS, _PLOT_HEIGHT = (340, 480, 720, 1000), 100, 365
 
 
 def _settings(comparison: Comparison) -> list[str]:
@@ -64,27 +73,23 @@ def _row_name(row: Mapping[str, str], keys: Sequence[str]) -> str:
     """Return one short cell that replaces the row's key columns on a narrow screen."""
     if len(keys) == 1:
         return row[keys[0]]
-    shown = [key for key in keys if row.get(key) != _SCHEDULE_DEFAULTS.get(key)]
+    shown = [key for key in keys if row.get(key) not in ("", _SCHEDULE_DEFAULTS.get(key))]
     if row.get("lam") == "1.0" and any(knob in shown for knob in KNOBS if knob != "lam"):
         shown.remove("lam")
-    return " ".join(f"{key.rpartition('.')[2]}={row.get(key)}" for key in shown)
+    return " ".join(row[key] if key == "category" else f"{key.rpartition('.')[2]}={row[key]}" for key in shown)
 
 
 def _table_data(table: TextTable, number: int) -> dict[str, Any]:
     """Return a table as `report.html` takes it. `number` goes into the names of its downloads."""
     naming = _naming_keys(table)
-    css_classes = {}
-    for position, heading in enumerate(table.cells[0]):
-        if heading in naming:
-            css_classes[heading] = "key named"
-        else:
-            css_classes[heading] = "key" if position < table.key_columns else ""
+    css_classes = {heading: "key" if n < table.key_columns else "" for n, heading in enumerate(table.headings)}
     return {
         "caption": table.caption,
+        "note": table.note,
         "name": naming[0] if len(naming) == 1 else "point",
         "columns": css_classes,
         "rows": [(_row_name(row, naming), row, bool(row.get(MARKS))) for row in table.cells],
-        "downloads": [_download(f"table{number}.tex", table.latex()), _download(f"table{number}.md", table.markdown())],
+        "downloads": [_download(f"table{number}.tex", latex(table)), _download(f"table{number}.md", markdown(table))],
     }
 
 
@@ -99,14 +104,22 @@ def _json_safe(value: Any) -> Any:
     return value
 
 
+def _chart_data(chart: Chart) -> dict[str, Any]:
+    """Return a chart as `charts.js` takes it, with its labels placed for each range of widths."""
+    widths = _CHART_WIDTHS if chart.labels else ()
+    placements = [(width, place_labels(chart, width - _CHART_MARGINS, _PLOT_HEIGHT)) for width in widths]
+    return {**_json_safe(replace(chart, labels=())), "placements": _json_safe(placements)}
+
+
 def _scripts() -> list[str]:
     """Return the source of the page's scripts, in order.
 
     The viewer comes first, so that it already works while the browser parses the plotting library.
     """
-    own = {name: (_TEMPLATES / f"{name}.js").read_text("utf-8") for name in ("panels", "viewer", "charts")}
+    names = ("panels", "filters", "figure", "viewer", "tables", "charts")
+    *viewer_parts, charts = ((_TEMPLATES / f"{name}.js").read_text("utf-8") for name in names)
     library = pkgutil.get_data("plotly", "package_data/plotly.min.js") or b""
-    return [own["panels"] + own["viewer"], library.decode().replace("\r\n", "\n"), own["charts"]]
+    return ["".join(viewer_parts), library.decode().replace("\r\n", "\n"), charts]
 
 
 def _csp_hash(script: str) -> str:
@@ -116,6 +129,7 @@ def _csp_hash(script: str) -> str:
 
 def _html(
     comparison: Comparison,
+    findings: Sequence[Finding],
     tables: Sequence[TextTable],
     paper_tables: Mapping[str, str],
     charts: Sequence[Chart],
@@ -127,6 +141,7 @@ def _html(
 
     Args:
         comparison: The rows to report.
+        findings: What the comparison shows, in words.
         tables: The tables to show.
         paper_tables: The text of each table to offer as a download, by file name.
         charts: The charts to show.
@@ -145,13 +160,15 @@ def _html(
         settings=_settings(comparison),
         baseline=comparison.baselines_text(),
         unfinished=failure_lines(comparison),
-        findings=findings(comparison),
+        findings=findings,
         tables=[_table_data(table, number) for number, table in enumerate(tables, start=1)],
         downloads=[_download(name, text) for name, text in downloads.items()],
-        charts=_json_safe(charts),
+        charts=list(map(_chart_data, charts)),
         pdfs={name: data_url("application/pdf", content) for name, content in pdfs.items() if content},
         photos=viewer(on_input),
         pictures=viewer(generated),
+        photo_files=[name for name in _PHOTO_FIGURES if name in files],
+        picture_files=[name for name in _PICTURE_FIGURES if name in files],
         scripts=scripts,
         hashes=" ".join(map(_csp_hash, scripts)),
     )
@@ -178,6 +195,7 @@ def _figure_files(
 
 def write_report(
     comparison: Comparison,
+    findings: Sequence[Finding],
     tables: Sequence[TextTable],
     files: ReportFiles,
     for_paper: bool,
@@ -187,13 +205,14 @@ def write_report(
 
     With `for_paper`, also write the figures as PDF, and `table.tex` and `table.md` with these `columns`.
     """
-    paper_tables = {"table.tex": latex(comparison, columns), "table.md": markdown(comparison, columns)}
+    table = paper_table(comparison, columns)
+    paper_tables = {"table.tex": latex(table), "table.md": markdown(table)}
     if for_paper:
         for name, text in paper_tables.items():
             files.write(name, text)
     charts = plots(comparison)
     on_input, generated = Examples(comparison, on_input=True), Examples(comparison, on_input=False)
-    figures = _figure_files(charts, on_input, generated, for_paper) if for_paper or generated.items else {}
+    figures = _figure_files(charts, on_input, generated, for_paper) if for_paper or generated.entries else {}
     for name, content in figures.items():
         files.write(name, content)
-    files.write("report.html", _html(comparison, tables, paper_tables, charts, figures, on_input, generated))
+    files.write("report.html", _html(comparison, findings, tables, paper_tables, charts, figures, on_input, generated))

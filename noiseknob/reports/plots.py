@@ -2,15 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from noiseknob.analysis.budget import PASSES
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.analysis.rows import Row, describe, grouped
-from noiseknob.analysis.series import LAM, PASSES, Series, requested_plot, series_of
-from noiseknob.analysis.verdicts import rank_knobs, short_name
-from noiseknob.reports.charts import GREY, Chart, Line, Trace, colour
+from noiseknob.analysis.rivals import rank_knobs
+from noiseknob.analysis.rows import Row, describe, grouped, label_text
+from noiseknob.analysis.series import LAM, Series, series_of
+from noiseknob.analysis.verdicts import short_name, sign_of
+from noiseknob.reports.charts import GREY, Chart, Line, PointLabel, Trace, colour
 from noiseknob.schedules.knobs import Schedule
 from noiseknob.schedules.tables import TABLES, TRAIN_STEPS, Table
 from noiseknob.stats.bootstrap import NO_INTERVAL, Interval
@@ -83,7 +85,7 @@ def _metric_chart(metric: Metric, curves: Sequence[Series], suffix: str) -> Char
     published: list[Trace] = []
     judges = ", ".join(dict.fromkeys(row.judge for series in curves for row in series.rows if row.judge))
     for series, shade, line in _styled(curves):
-        x = [series.x(row) if numeric else str(series.x(row)) for row in series.rows]
+        x = [series.x(row) if numeric else label_text(series.x(row)) for row in series.rows]
         name = series.fixed_text(curves) or (series.axis if len(curves) > 1 else "measured")
         traces.append(_with_intervals(Trace(name, x, _values(series, metric), shade, line), series, metric))
         if any(metric.name in row.point.published for row in series.rows):
@@ -141,49 +143,95 @@ def _hover_texts(
     ]
 
 
-def _threshold_traces(x_metric: Metric, y_metric: Metric, rows: Sequence[Row], floor: float) -> Iterator[Trace]:
-    """Yield a grey trace for each threshold of the baselines with the most passes, as it gets stricter.
+def _threshold_traces(
+    x_metric: Metric, y_metric: Metric, rows: Sequence[Row], colours: Mapping[Row, str], floor: float
+) -> Iterator[Trace]:
+    """Yield a trace for each threshold of the baselines with the most passes, as it gets stricter.
 
-    A trace ends at its first point with an x under `floor`, since its long tail would squeeze the knobs' curves.
+    One baseline's traces are grey. If there are several, each one's have its name, and its colour in `colours`. A trace
+    ends at its first point with an x under `floor`, since its long tail would squeeze the knobs' curves.
     """
     both = {x_metric.name, y_metric.name}
     baselines = [row for row in rows if row.controls and both <= row.controls[0].metrics.keys()]
     baselines = [row for row in baselines if row.point.passes == max(other.point.passes for other in baselines)]
     for row in baselines:
+        owner = row.name_beside(*baselines) if len(baselines) > 1 else "baseline"
+        shade = colours.get(row, GREY) if len(baselines) > 1 else GREY
         for number, controls in enumerate(grouped(row.controls, lambda control: control.key)):
             under_floor = [n for n, control in enumerate(controls) if control.metrics[x_metric.name] < floor]
             if under_floor:
                 controls = controls[: under_floor[0] + 1]
             x, y = ([row.value(m), *(control.metrics[m.name] for control in controls)] for m in (x_metric, y_metric))
             names = [row.name(), *(f"{row.name()} {control.key}={control.value}" for control in controls)]
-            trace = Trace(f"baseline, stricter {controls[0].key}", x, y, GREY, in_legend=row is baselines[0])
+            trace = Trace(f"{owner}, stricter {controls[0].key}", x, y, shade, minor=True)
             trace.notes = _hover_texts(names, x, y, x_metric, y_metric)
             trace.line, trace.marker = ("dotted", "diamond") if number % 2 else ("dashed", "square")
             yield trace
 
 
+def _best_rows(curves: Sequence[Series]) -> dict[Row, str]:
+    """Return the best row of each set of curves that share a reference, with what to call it.
+
+    That is `best` if it is marked so. Without a winner, it is the row with the top value of the first metric.
+    """
+    found: dict[Row, str] = {}
+    for together in grouped(curves, lambda series: id(series.reference)):
+        metric = together[0].reference.point.metrics[0]
+        rows = [row for series in together for row in series.rows if math.isfinite(row.value(metric))]
+        if winners := [series.winner for series in together if series.winner]:
+            found |= {row: "best" if row.best else f"top {metric.name}" for row in winners}
+        elif len(rows) > 1:
+            found[max(rows, key=lambda row: sign_of(metric) * row.value(metric))] = f"top {metric.name}"
+    return found
+
+
+def _point_labels(traces: Mapping[Series, Trace]) -> list[PointLabel]:
+    """Return a label for each point of the curves: the best points first, then the curves' ends, then the rest."""
+    best, ranked = _best_rows(list(traces)), {}
+    for series, trace in traces.items():
+        for n, row in enumerate(series.rows):
+            if row not in ranked and math.isfinite(trace.x[n] + trace.y[n]):
+                text = label_text(series.x(row)) + (f" ({best[row]})" if row in best else "")
+                label = PointLabel(text, trace.x[n], trace.y[n], trace.colour, trace.name, row in best)
+                ranked[row] = (row not in best, 0 < n < len(series.rows) - 1), label
+    return [label for _, label in sorted(ranked.values(), key=lambda entry: entry[0])]
+
+
+def _padded_range(values: Iterable[float]) -> tuple[float, float]:
+    """Return the range of the finite values, with room for labels at both ends."""
+    finite = [value for value in values if math.isfinite(value)] or [0]
+    margin = 0.12 * (max(finite) - min(finite)) or 1
+    return min(finite) - margin, max(finite) + margin
+
+
 def _trade_off_chart(x_metric: Metric, y_metric: Metric, curves: Sequence[Series], rows: Sequence[Row]) -> Chart:
     """Return a chart of one metric against another along each curve, with published values and thresholds."""
     curves = [series for series in curves if y_metric in series.rows[0].point.metrics]
-    traces = []
+    by_series = {}
     for series, shade, line in _styled(curves):
         x = [_value_under_any_evaluator(row, x_metric, rows) for row in series.rows]
         y = [_value_under_any_evaluator(row, y_metric, rows) for row in series.rows]
-        trace = Trace(", ".join(filter(None, [series.axis, series.fixed_text(curves)])), x, y, shade, line)
-        trace.labels = [str(series.x(row)) for row in series.rows]
-        trace.notes = _hover_texts([row.name("evaluator") for row in series.rows], x, y, x_metric, y_metric)
-        traces.append(trace)
-    both = {x_metric.name, y_metric.name}
+        by_series[series] = Trace(", ".join(filter(None, [series.axis, series.fixed_text(curves)])), x, y, shade, line)
+        by_series[series].notes = _hover_texts([row.name("evaluator") for row in series.rows], x, y, x_metric, y_metric)
+    traces, both = list(by_series.values()), {x_metric.name, y_metric.name}
     if published := [row.point.published for row in rows if both <= row.point.published.keys()]:
         x, y = ([values[metric.name] for values in published] for metric in (x_metric, y_metric))
         traces.append(Trace("published", x, y, "#000000", "none", "diamond"))
     xs = [x for trace in traces for x in trace.x if math.isfinite(x)] or [0]
-    thresholds = list(_threshold_traces(x_metric, y_metric, rows, floor=min(xs) - (max(xs) - min(xs))))
-    caption = f"{y_metric.name} against {x_metric.name}. The numbers are the values along each curve."
+    colours = {row: trace.colour for series, trace in reversed(by_series.items()) for row in series.rows}
+    floor = min(xs) - (max(xs) - min(xs))
+    thresholds = list(_threshold_traces(x_metric, y_metric, rows, colours, floor))
+    traces += thresholds
+    caption = f"{y_metric.name} against {x_metric.name}. The labels are the values along each curve."
     if thresholds:
-        caption += " To beat stricter thresholds, a knob must lie beyond the grey curves."
-    name = _file_name(y_metric.name, x_metric.name)
-    return Chart(name, caption, x_metric.name, y_metric.name, traces + thresholds, wide=len(curves) > 2)
+        caption += " The thin curves show a baseline under ever stricter thresholds. To beat them, a knob must lie "
+        caption += "above and to the right of those of its own baseline."
+    chart = Chart(_file_name(y_metric.name, x_metric.name), caption, x_metric.name, y_metric.name, traces)
+    # A threshold's first step is always in sight, and a later one only above the floor.
+    in_sight = [(x, y) for t in traces for n, (x, y) in enumerate(zip(t.x, t.y, strict=True)) if n < 2 or x >= floor]
+    chart.x_range, chart.y_range = _padded_range(x for x, _ in in_sight), _padded_range(y for _, y in in_sight)
+    chart.labels, chart.wide = _point_labels(by_series), len(curves) > 2
+    return chart
 
 
 def _ranking_charts(comparison: Comparison) -> Iterator[Chart]:
@@ -193,8 +241,8 @@ def _ranking_charts(comparison: Comparison) -> Iterator[Chart]:
         metric, where = family[0].point.metrics[0], describe(comparison.distinguishing_labels(family))
         traces = []
         for rival in rivals:
-            knob_colour = colour(1) if rival.knob == "lam" else colour(0)
-            shade = GREY if rival.row is None else knob_colour
+            knob_colour = colour(1) if rival.is_lam else colour(0)
+            shade = GREY if rival.control else knob_colour
             trace = Trace(rival.knob, [rival.setting], [rival.gain.value], shade, in_legend=False)
             trace.low, trace.high = [rival.gain.low], [rival.gain.high]
             trace.notes = [f"{rival.setting}\n{rival.gain.text(metric.digits)}"]
@@ -207,16 +255,18 @@ def _ranking_charts(comparison: Comparison) -> Iterator[Chart]:
 
 def _bar_charts(series: Series, suffix: str) -> Iterator[Chart]:
     """Yield the task's bar charts, for the reference, the two ends of the curve and its best point."""
-    ends = [series.reference, series.rows[0], *(row for row in series.rows if row.best), series.rows[-1]]
+    ends = [series.reference, series.rows[0], series.winner, series.rows[-1]]
     rows = list(dict.fromkeys([*(row for row in series.rows if row in ends), series.reference]))
     for chart in series.reference.point.task.bar_charts:
         sums = {row: np.array([row.sums(bar) for bar in chart.bars]) for row in rows}
         if not any(own[:, 1].any() for own in sums.values()):
             continue
+        occurs = np.sum([own[:, 1] for own in sums.values()], 0)
+        names = [bar.name if total else f"{bar.name} (none)" for bar, total in zip(chart.bars, occurs, strict=True)]
         traces = []
         for number, row in enumerate(rows):
             values = [float(bar.ratio(own)) for bar, own in zip(chart.bars, sums[row], strict=True)]
-            trace = Trace(short_name(row, rows), [bar.name for bar in chart.bars], values, colour(number))
+            trace = Trace(short_name(row, rows), names, values, colour(number))
             trace.notes = [f"{trace.name}\n{part:,.10g} of {whole:,.10g}" for part, whole in sums[row]]
             traces.append(trace)
         where = f", at {series.fixed_text()}" if series.fixed_text() else ""
@@ -240,7 +290,7 @@ def plots(comparison: Comparison) -> list[Chart]:
     """Return all charts of a comparison. The one that answers the sweep's question comes first."""
     rows, curves = [row for row in comparison.pooled if row.finished], series_of(comparison)
     main = [series for series in curves if series.key == curves[0].key]
-    requested = requested_plot(comparison.sweeps[0])
+    requested = comparison.sweeps[0].plot
     by_name = {metric.name: metric for metric in comparison.metrics}
     metrics = sorted(comparison.metrics, key=lambda metric: metric.name != requested.get("y"))
 

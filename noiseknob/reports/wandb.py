@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row, describe
 from noiseknob.analysis.series import Series, is_number, series_of
 from noiseknob.files import digest, write
+from noiseknob.reports.csv_files import row_numbers
 from noiseknob.reports.examples import Examples
-from noiseknob.reports.tables import row_numbers
 from noiseknob.schedules.knobs import KNOBS
 from noiseknob.sweeps.results import Result
 from noiseknob.sweeps.sweep import Sweep
@@ -42,9 +43,10 @@ def _example_images(comparison: Comparison) -> dict[Result, list[Callable[[], An
 
     found: dict[Result, list[Callable[[], Any]]] = defaultdict(list)
     for examples in (Examples(comparison, on_input=True), Examples(comparison, on_input=False)):
+        titles = {items[0]: entry.id for entry, items in islice(examples.entries.items(), _EXAMPLES)}
         for row in (Row([result], pooled.labels) for pooled in examples.rows for result in pooled.results):
-            for item, view in examples.views(row, examples.items[:_EXAMPLES]):
-                panels, title, images = view.panels or [], examples.title(item), found[row.results[0]]
+            for item, view in examples.views(row, list(titles)):
+                panels, title, images = view.panels or [], titles[item], found[row.results[0]]
                 masks = {
                     panel.name: {"mask_data": np.minimum(panel.pixels, np.uint8(255)).astype(np.uint8)}
                     for panel in panels

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from PIL import Image
 
-from noiseknob.analysis.changes import ItemKey, items_by_change, items_of
+from noiseknob.analysis.changes import ItemKey, Ranking, items_of
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.analysis.rows import Row
 from noiseknob.errors import UserError, one_line
@@ -25,7 +25,7 @@ def save_gallery(sweep: Sweep, components: Components) -> None:
     for on_input in (True, False):
         curves = drawn_series(comparison, on_input)
         points = {row: components.point(row.point.config) for series in curves for row in series.rows}
-        items = items_by_change(curves)[:MAX_THUMBNAILS]
+        items = Ranking(curves).items[:MAX_THUMBNAILS]
         if on_input:
             thumbnails = _thumbnails(points, items)
             items = list(thumbnails)
@@ -64,7 +64,7 @@ def _views(
     row: Row, task: Task, items: Sequence[ItemKey], thumbnails: Mapping[ItemKey, Thumbnail]
 ) -> Iterator[SavedView]:
     """Yield the task's drawing of a row's prediction for each of these items."""
-    for item, _, example in examples_of(row, items, thumbnails):
+    for item, _, example in examples_of(row, task, items, thumbnails):
         if example is None:
             continue
         try:

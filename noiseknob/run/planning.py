@@ -106,6 +106,7 @@ def _point_spec(point: Point, choices: dict[str, str], sweep: SweepConfig) -> Po
         classes=point.class_names,
         class_metrics=list(point.evaluator.class_metrics),
         is_saved=point.is_saved,
+        thresholds=dict(point.thresholds),
     )
     spec.published = _published(spec, sweep.experiment.get("published", {}))
     return spec

@@ -43,8 +43,8 @@ class Interval(NamedTuple):
     def text(self, digits: int) -> str:
         """Return it as `+0.4 [-0.2, +1.1]`, without the bounds if there are none. It is empty if the value is NaN."""
         if math.isnan(self.low):
-            return "" if math.isnan(self.value) else f"{self.value:+.{digits}f}"
-        return f"{self.value:+.{digits}f} [{self.low:+.{digits}f}, {self.high:+.{digits}f}]"
+            return "" if math.isnan(self.value) else f"{self.value:+z.{digits}f}"
+        return f"{self.value:+z.{digits}f} [{self.low:+z.{digits}f}, {self.high:+z.{digits}f}]"
 
     def bounds_text(self, digits: int) -> str:
         """Return the bounds as `[51.2, 52.6]`, or an empty string if there are none."""

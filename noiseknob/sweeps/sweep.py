@@ -63,6 +63,7 @@ class PointSpec:
         classes: The names of the classes that its evaluator scores.
         class_metrics: The metrics that have a value for each of those classes.
         is_saved: Whether its predictions were made elsewhere, so that the schedule and the sampler have no effect.
+        thresholds: The values in effect of the model's thresholds, also of those that its config leaves at null.
     """
 
     name: str
@@ -85,6 +86,7 @@ class PointSpec:
     classes: list[str] = field(default_factory=list)
     class_metrics: list[Metric] = field(default_factory=list)
     is_saved: bool = False
+    thresholds: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def task(self) -> Task:
@@ -113,6 +115,18 @@ class PointSpec:
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return value
+
+    def value_in_effect(self, key: str) -> Any:
+        """Return `setting`, or for a threshold that is null, the model's default if that was recorded."""
+        value, (group, _, name) = self.setting(key), key.partition(".")
+        return self.thresholds.get(name) if value is None and group == "evaluator" else value
+
+    def uses(self, key: str) -> bool:
+        """Return whether the point has this key. Saved predictions use no key of the schedule or the sampler."""
+        group, _, name = key.partition(".")
+        if self.is_saved and group in ("schedule", "sampler"):
+            return False
+        return not name or name.partition(".")[0] in self.config.get(group, ())
 
     def has_settings(self, settings: Mapping[str, Any]) -> bool:
         """Return whether it has these values, by key. A value may also be given as text."""
@@ -148,6 +162,12 @@ class Sweep:
         path = self.folder / TUNE_FILE
         record = read_json(path) if self.baseline and path.exists() else {}
         return Choice(record["winner"], record["overrides"]) if "overrides" in record else None
+
+    @property
+    def plot(self) -> dict[str, str]:
+        """The axes of `experiment.plot`, if any: `x` is a swept key, `passes` or a metric, and `y` a metric."""
+        plot = self.experiment.get("plot")
+        return {axis: str(name) for axis, name in plot.items()} if isinstance(plot, dict) else {}
 
     @property
     def has_other_judge_than_published(self) -> bool:

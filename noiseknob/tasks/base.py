@@ -51,6 +51,7 @@ class Task:
         bar_charts: Further charts for the report.
         truth: The kind of ground truth that is drawn and exported with the predictions.
         draws_on_input: Whether an output is shown with its input image.
+        draws_changes: Whether `draw` gets the baseline's prediction too, as `example.baseline`.
         holds_ids: Whether outputs are maps of ids, which are saved as PNGs whatever their integer type.
         loose_files: Whether predictions are saved as single files, and not in an archive.
         distance_in_percent: Whether tables show distances multiplied by 100.
@@ -66,6 +67,7 @@ class Task:
     bar_charts: Sequence[BarChart] = ()
     truth: str | None = None
     draws_on_input: bool = True
+    draws_changes: ClassVar[bool] = False
     holds_ids: ClassVar[bool] = False
     loose_files: bool = False
     distance_in_percent: ClassVar[bool] = False

@@ -27,6 +27,8 @@ class Example(NamedTuple):
         details: What the evaluator returned under `"details"`.
         confidence: What `Task.merge` or `Task.compact` returned as the confidence.
         classes: The names of the classes, if the evaluator has any.
+        point: The point's name, such as `lam=1.3`.
+        baseline: The same item under the point's baseline, if the task has `draws_changes`. A baseline has none.
     """
 
     output: NDArray[Any]
@@ -35,6 +37,8 @@ class Example(NamedTuple):
     details: Any = None
     confidence: Confidence = NO_CONFIDENCE
     classes: Sequence[str] = ()
+    point: str = ""
+    baseline: "Example | None" = None
 
 
 class Region(NamedTuple):

@@ -184,7 +184,7 @@ def test_the_baseline_is_found_by_a_ranges_value_and_by_a_typed_path(run, cli):
         Path(name).symlink_to(WEIGHTS)
     result = run("-m", "model.checkpoint=20240601,2024_06_01", "dataset.limit=1", "sampler.steps=1")
     report = cli("report", result.folder, "--baseline", "model.checkpoint=2024_06_01")
-    (compared,) = [line for line in report.out.partition("Difference")[2].splitlines() if "+0.00" in line][:1]
+    (compared,) = [line for line in report.out.partition("Measured")[2].splitlines() if "+0.00" in line]
     assert "20240601" in compared
     assert "2024_06_01" not in compared
 

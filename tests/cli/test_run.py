@@ -1,6 +1,8 @@
 """The command line: what it writes, and what it refuses."""
 
+import html
 import json
+import re
 import subprocess
 import sys
 
@@ -143,7 +145,10 @@ def test_experiments_run_on_ldmseg_beside_published_figures(run, tiny, reference
     root = reference / ("ade20k/ADE20K_2021_17_01" if name == "table6" else "coco_val_subset")
     result = run(*f"experiment={name}".split(), *tiny, f"dataset.root={root}", "dataset.limit=1", "sampler.steps=1")
     assert result.column(f"published_{column}") == published
-    assert all(word in result.out for word in [f"published {column}", *words])
+    page = html.unescape((result.folder / "report.html").read_text())
+    assert all(word in page for word in [f"published {column}", *words])
+    assert re.search(r"  published \w+", result.out)
+    assert max(map(len, result.out.partition("\nMeasured")[2].partition("\n\n")[0].splitlines()[1:])) <= 100
 
 
 def test_light_commands_import_no_torch(run, cli, tmp_path):

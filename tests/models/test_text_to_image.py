@@ -62,7 +62,8 @@ def test_table4_runs_end_to_end(run, sd, judge, reference):
     assert result.column("overall") == [9, 9, 9]
     assert result.column("published_overall") == [12.2, 13.1, 13.5]
     assert {row["judge"] for row in result.rows} == {"mock-judge"}
-    assert all(words in result.out for words in ("another judge", "mock-judge", "By category"))
+    assert all(words in result.out for words in ("another judge", "mock-judge"))
+    assert "By category" in (result.folder / "report.html").read_text()
     assert Image.open(result.folder / "grid.png").width > 300
 
 

@@ -11,7 +11,8 @@ import pytest
 from conftest import ROOT, completion, respond
 
 from noiseknob.analysis.comparison import Comparison
-from noiseknob.reports.examples import Examples, viewer
+from noiseknob.reports.examples import Examples
+from noiseknob.reports.viewer import viewer
 from noiseknob.sweeps.sweep import Sweep
 from noiseknob.tasks.drawing import Example
 from noiseknob.tasks.registry import task_of
@@ -119,22 +120,21 @@ def test_choices_get_a_plot_and_only_known_levels_are_drawn(run, cli, tmp_path):
 
 def test_the_page_keeps_the_most_changed_images_that_fit_its_size(run, monkeypatch):
     folder = run("-m", "schedule.lam=1.0,1.5", "dataset.limit=12").folder
-    monkeypatch.setattr("noiseknob.reports.examples.MAX_BYTES", 40_000)
+    monkeypatch.setattr("noiseknob.reports.viewer.MAX_BYTES", 40_000)
     data = viewer(Examples(Comparison([Sweep.open(folder)]), on_input=True))
-    assert 2 <= len(data["items"]) < data["total"] == 12
+    assert 2 <= len(data["entries"]) < data["total"] == 12
     assert sum(map(len, data["texts"].values())) <= 40_000
-    _, gains, losses = zip(*data["curves"][0]["stops"][1]["changes"], strict=True)
-    assert 1 in gains
-    assert 1 in losses
+    assert {1, -1} <= {rank for _, rank in data["curves"][0]["stops"][1]["changes"]["pq"]["entries"]}
 
 
 def test_generated_images_without_an_input_are_shown_across_lam_under_a_metric_over_sets(run):
     model = ["model=blots", "model.takes=nothing", "dataset=seeds"]
     result = run("-m", *STANDINS, *model, "evaluator=spread", "schedule.lam=1.0,1.2")
     pictures = data_of(result.folder, "pictures-data")
-    assert [item["title"] for item in pictures["items"]] == [f"{number:07d}" for number in range(6)]
+    assert [item["title"] for item in pictures["entries"]] == [f"{number:07d}" for number in range(6)]
     assert [stop["value"] for stop in pictures["curves"][0]["stops"]] == ["1.0", "1.2"]
-    assert len({view["panels"][0]["picture"] for item in pictures["items"] for view in item["views"].values()}) == 12
+    views = [view for entry in pictures["entries"] for view in entry["items"][0].values()]
+    assert len({view["panels"][0]["picture"] for view in views}) == 12
     assert curves_of(charts_of(result.folder)["curve_spread"])["measured"][1] == result.column("spread")
     assert (result.folder / "grid.png").exists()
 
@@ -145,7 +145,7 @@ def test_the_depth_plugin_of_the_docs_gets_error_maps(run, tmp_path):
         (tmp_path / name).write_text(text)
     plugin = ["model=depth", "dataset=ramps", "evaluator=depth_error"]
     result = run("--config-dir", "mine", *plugin)
-    (view,) = data_of(result.folder, "data")["items"][0]["views"].values()
+    (view,) = data_of(result.folder, "data")["entries"][0]["items"][0].values()
     assert [panel["name"] for panel in view["panels"]] == ["prediction", "error", "truth"]
 
     source = tmp_path / "mine/depth.py"
@@ -180,3 +180,26 @@ def test_the_page_of_a_sweep_needs_neither_matplotlib_nor_the_runner():
     script = "import sys, noiseknob.reports.page; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not [name for name in modules if name.startswith(("matplotlib", "torch", "noiseknob.run"))]
+
+
+def test_the_prompt_grid_labels_best_and_worst_cases_and_writes_no_boxes(run, recwarn):
+    from noiseknob.reports import figures, fonts
+
+    prompts = ["\U00013000 glyph", "猫", "café", *"abcde"]  # Few machines have a font of Egyptian hieroglyphs.
+    Path("p.txt").write_text("\n".join(prompts), "utf-8")
+    settings = ["model=blots", "evaluator=redness", "dataset=prompts", "dataset.root=p.txt", "dataset.limit=null"]
+    result = run("-m", *STANDINS, *settings, "schedule.lam=1.3,0.8,1.0")
+    figure = figures.prompt_grid(Examples(Comparison([Sweep.open(result.folder)]), on_input=False))
+    assert [axes.get_title() for axes in figure.axes[:3]] == ["lam=0.8", "lam=1.0", "lam=1.3"]
+    verbs = [axes.texts[0].get_text().split("\n")[1].split()[0] for axes in figure.axes[::3]]
+    assert verbs == sorted(verbs)
+    assert set(verbs) == {"Helped", "Hurt"}
+    assert fonts.families_for("café") == ["DejaVu Sans"]
+    assert fonts.families_for("\U0010fffd") is None
+    figures.render(figure, "pdf")
+    assert not [warning for warning in recwarn if "Glyph" in str(warning.message)]
+
+
+def test_the_page_says_why_a_metric_has_no_interval(run):
+    result = run("-m", *STANDINS, "model=blots", "model.takes=nothing", "dataset=seeds", "evaluator=spread")
+    assert "There is no interval for spread, because such a metric is" in (result.folder / "report.html").read_text()

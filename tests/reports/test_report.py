@@ -8,7 +8,7 @@ from samples import write_folder
 def test_a_moved_folder_alone_gives_the_same_report(run, cli, tmp_path):
     write_folder(tmp_path / "data")
     result = run("-m", "dataset=folder", "dataset.root=data", "schedule.lam=1,1.3", "dataset.haze=0,0.1")
-    before, pq = (result.folder / "results.csv").read_text(), f"{result.column('pq')[1]:.2f}"
+    before, pq = (result.folder / "results.csv").read_text(), f"{result.column('pq')[1]:.1f}"
     for name in ("home", "data"):
         shutil.rmtree(tmp_path / name)
     for name in ("results.csv", "report.html"):

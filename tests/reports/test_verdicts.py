@@ -12,7 +12,8 @@ from samples import edit_json, resave, write_folder
 
 from noiseknob.analysis.comparison import Comparison
 from noiseknob.models.mini.model import WEIGHTS
-from noiseknob.reports.tables import latex, markdown
+from noiseknob.reports.markup import latex, markdown
+from noiseknob.reports.tables import paper_table
 from noiseknob.sweeps.sweep import Sweep
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -171,15 +172,23 @@ def test_a_point_in_another_precision_than_its_baseline_is_shown(run, cli):
     assert [row["dtype"] for row in result.rows] == ["float32", "bfloat16"]
 
 
-def test_rivals_are_ranked_and_the_first_line_says_whether_lam_wins(run):
-    sweeps = '++experiment.sweeps=[["schedule.lam=1,0.5"],["schedule.eps_scale=0.9,0.95"]]'
-    result = run("experiment=rivals", sweeps, "dataset.limit=12", "sampler.steps=10")
-    ranked = result.out.partition("ranked by its gain:\n")[2].partition("\n\n")[0].splitlines()[2:]
-    gains = [float(line.split()[2]) for line in ranked]
-    assert {line.split()[0] for line in ranked} == {"lam", "eps_scale", "count_th", "mask_th"}
-    assert gains == sorted(gains, reverse=True)
-    assert gains[0] > result.column("delta_pq")[1]
-    assert result.out.index("lam does not win") < result.out.index("highest pq")
+@pytest.mark.parametrize(
+    ("gains", "clauses"),
+    [
+        (
+            [1, 2, 3, 2.02],
+            "(lam=1.1 apply=x0; +1.000 at lam=1.3 alone), which is clearly behind eps_scale=0.9 (+3.000), "
+            "and within chance of tsr_k=1.2 (+2.020).",
+        ),
+        ([2, 1, 0.5, 0], "(lam=1.3), which is clearly ahead of eps_scale=0.9 (+0.500) and tsr_k=1.2 (+0.000)."),
+    ],
+)
+def test_one_sentence_sets_the_best_form_of_lam_against_each_other_knob(scored, gains, clauses):
+    noise = np.random.default_rng(0).normal(0, 0.3, (5, 20))
+    points = noise - noise.mean(1, keepdims=True) + np.array([0, *gains])[:, None]
+    knobs = '["schedule.lam=1.1","schedule.apply=x0"],["schedule.eps_scale=0.9"],["schedule.tsr_k=1.2"]'
+    result = scored(*points.tolist(), overrides=[f'++experiment.sweeps=[["schedule.lam=1,1.3"],{knobs}]'])
+    assert result.out.strip().splitlines()[0] == f"At its best, lam changes quality by +2.000 {clauses}"
 
 
 def test_passes_is_a_column_where_it_varies(run):
@@ -188,16 +197,21 @@ def test_passes_is_a_column_where_it_varies(run):
 
 
 def test_the_papers_table_has_lambda_a_bold_winner_and_the_columns_asked_for(scored):
-    noise = np.random.default_rng(0).normal(0, 0.1, (2, 12))
-    comparison = Comparison([Sweep.open(scored(*(noise + np.array([[0], [1]])).tolist()).folder)])
-    head, baseline, winner = [line for line in latex(comparison).splitlines() if line.endswith("\\\\")]
-    assert head == r"$\lambda$ & quality & quality interval & $\Delta$ quality \\"
+    noise = np.random.default_rng(0).normal(0, 1, (2, 12))
+    points = noise - noise.mean(1, keepdims=True) + np.array([[50], [52.71]])
+    comparison = Comparison([Sweep.open(scored(*points.tolist()).folder)])
+    head, baseline, winner = [line for line in latex(paper_table(comparison)).splitlines() if line.endswith("\\\\")]
+    assert head == r"$\lambda$ & Quality & 95\% CI & $\Delta$ Quality \\"
     assert "textbf" not in baseline
-    assert re.fullmatch(
-        r"\\textbf\{1.1\} & \\textbf\{\S+\} & \\textbf\{\S+ \S+\} & \\textbf\{\+\S+ \[\S+ \S+\]\} \\\\", winner
-    )
-    assert r"$\lambda$ & items \\" in latex(comparison, ["items"])
-    assert "**1.1**" in markdown(comparison)
+    assert re.fullmatch(r"1.1 & \\textbf\{52.7\} & \{\}\[5\d\.\d, 5\d\.\d\] & \+2.7 \[\S+ \+3\.\d\] \\\\", winner)
+    assert r"$\lambda$ & Items \\" in latex(paper_table(comparison, ["items"]))
+    assert "**52.7**" in markdown(paper_table(comparison))
+
+
+def test_a_papers_table_keeps_the_digits_that_a_small_difference_needs(scored):
+    noise = np.random.default_rng(0).normal(0, 0.01, 12)
+    comparison = Comparison([Sweep.open(scored([50] * 12, (50.02 + noise - noise.mean()).tolist()).folder)])
+    assert "+0.020 [" in latex(paper_table(comparison))
 
 
 def test_verify_says_what_table_1_could_show_and_tries_an_ensemble(run):

@@ -218,7 +218,7 @@ def test_the_chosen_setting_leads_whatever_the_other_half_shows(tune, toy, cli):
     (result.point(2) / "scores.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     out = cli("report", result.folder).out
     assert [line.split()[:2] for line in out.splitlines() if "* " in line] == [["1.3", "100"]]
-    assert "\n\nChosen: schedule.lam=1.3 sampler.steps=100. On the reporting half it changes error by +9." in out
+    assert "\nChosen: schedule.lam=1.3 sampler.steps=100. On the reporting half it changes error by +9." in out
     assert "Best" not in out
     assert "at lam=1.3 sampler.steps=100" in cli("ls").out
 

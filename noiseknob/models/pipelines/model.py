@@ -182,7 +182,7 @@ class Diffusers(PipelineModel):
                 parts["class labels"] = "by item"
         return super().fingerprint() | parts
 
-    def load(self, device: "torch.device", dtype: "torch.dtype", offload: bool | str) -> object:
+    def load(self, device: "torch.device", dtype: "torch.dtype", offload: bool | str = "auto") -> object:
         from noiseknob.models.pipelines.lora import load_lora
         from noiseknob.models.pipelines.run import ImageRunner
 
@@ -257,7 +257,7 @@ class Marigold(PipelineModel):
         if self.image_size:
             check_image_size(self.image_size)
 
-    def load(self, device: "torch.device", dtype: "torch.dtype", offload: bool | str) -> object:
+    def load(self, device: "torch.device", dtype: "torch.dtype", offload: bool | str = "auto") -> object:
         from noiseknob.models.pipelines.run import DepthRunner
 
         with silence_libraries():

@@ -1,5 +1,5 @@
 "use strict";
-// Draws the panels that reports/examples.py encodes.
+// Draws the panels that reports/viewer.py encodes.
 
 const OPACITY = { t: 0.75, p: 0.75, i: 0.25 }; // Matched, plain and ignored.
 // False and missed segments have two tones of their own, so that they stand out whatever the segment's colour.
@@ -102,8 +102,12 @@ function colourKeys(panel, texts) {
   return keys;
 }
 
+// Returns a panel as an image, or as a canvas with its regions over the input image `photo`.
+async function panelPicture(panel, photo, texts) {
+  return "map" in panel ? painted(await loaded(photo, ""), panel, texts) : loaded(texts[panel.picture], "");
+}
+
 async function panelFigure(id, title, panel, photo, texts) {
-  const picture = "map" in panel ? await painted(await loaded(photo, ""), panel, texts) : await loaded(texts[panel.picture], title);
-  Object.assign(picture, { id, ariaLabel: title });
+  const picture = Object.assign(await panelPicture(panel, photo, texts), { id, alt: title, ariaLabel: title });
   return make("figure", {}, picture, ...colourKeys(panel, texts), make("figcaption", {}, make("b", {}, title), " ", texts[panel.caption] ?? ""));
 }

@@ -21,7 +21,7 @@ class Depth(Task):
     evaluators = "depth (with ground truth), consistency, diversity or none"
     dataset_members: ClassVar = {"depth_range": (0.0, math.inf)}  # Predictions are clipped to it before scoring.
     truth = "depth"
-    distance_in_percent = True
+    draws_changes = distance_in_percent = True
 
     def merge(self, outputs: Sequence[NDArray[Any]]) -> Prediction:
         """Return the pixel-wise median of the maps, after aligning them.

@@ -19,7 +19,7 @@ from noiseknob.tasks.segmentation.panoptic import KINDS, SIZES
 def _error_chart(by: str, parts: Sequence[str]) -> BarChart:
     """Return a chart of the shares of missed and of false segments, for each size or kind of segment."""
     bars = [
-        Metric(f"{part} {error}", False, {f"{count}_{part}": 1}, {f"{count}_{part}": 1, f"tp_{part}": 1}, 100, 0)
+        Metric(f"{part} {error}", False, {f"{count}_{part}": 1}, {f"{count}_{part}": 1, f"tp_{part}": 1}, 100)
         for part in parts
         for count, error in (("fn", "missed"), ("fp", "false"))
     ]
