@@ -92,6 +92,11 @@ class Changes:
         changes = zip(numbers, (values(after) - values(before)).tolist(), strict=True)
         self.by_entry = {entry: change for entry, change in changes if math.isfinite(change)}
 
+    @property
+    def gain(self) -> float:
+        """The change over all items. Positive is better."""
+        return sign_of(self.metric) * (self.row.value(self.metric) - self.reference.value(self.metric))
+
     def _largest_first(self, sign: int) -> list[ItemKey]:
         moved = [entry for entry, change in self.by_entry.items() if sign * change > 0]
         return sorted(moved, key=self.by_entry.__getitem__, reverse=sign > 0)
@@ -132,14 +137,15 @@ class Ranking:
 
     Attributes:
         changes: The result of `changes_along` for each curve.
-        featured: The first changes of the curve with the winner, or else of the first curve that has any.
+        featured: Of the curves' first changes, those of a winner, or else those with the largest gain.
         entries: The items of each input image or prompt. Those that any row helped or hurt most come first.
     """
 
     def __init__(self, curves: Sequence[Series]) -> None:
         self.changes = {series: changes_along(series) for series in curves}
-        winners_first = sorted(curves, key=lambda series: series.winner in (None, series.reference))
-        self.featured = next((own[0] for series in winners_first if (own := self.changes[series])), None)
+        leading = {own[0]: series for series, own in self.changes.items() if own}
+        alike = [changes for changes in leading if changes.metric == next(iter(leading)).metric]
+        self.featured = max(alike, key=lambda own: (own.row is leading[own].winner, own.gain), default=None)
         members: dict[ItemKey, ItemKey] = {}
         for row in dict.fromkeys(row for series in curves for row in series.rows):
             members.update(zip(items_of(row), entries_of(row), strict=True))

@@ -75,8 +75,9 @@ def _tally(comparison: Comparison) -> str:
     """Return a sentence on which settings win how many of the families."""
     keys = " and ".join(comparison.distinguishing_labels(comparison.families[0]))
     wins = Counter(short_name(row, family) for family in comparison.families for row in family if row.best)
-    outcome = ", and ".join(f"{name} wins {count}" for name, count in wins.most_common()) or "none has a winner"
-    return f"Of the {len(comparison.verdicts)} comparisons, one for each {keys}, {outcome} beyond chance."
+    names = ", ".join(f"{name} in {count}" if len(wins) > 1 else name for name, count in wins.most_common())
+    outcome = f"{wins.total() or 'none'} {'have' if wins.total() > 1 else 'has'} a winner beyond chance"
+    return f"Of the {len(comparison.verdicts)} comparisons, one for each {keys}, {outcome}{names and ': '}{names}."
 
 
 def _winner_findings(comparison: Comparison) -> Iterator[Finding]:

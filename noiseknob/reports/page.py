@@ -44,7 +44,7 @@ def _settings(comparison: Comparison) -> list[str]:
         f"{key}={'null' if (value := point.setting(key)) is None else value}"
         for point in points
         for key in (*point.choices, "sampler.steps", "sampler.seed", *point.off_default)
-        if key not in comparison.keys
+        if key not in comparison.keys and point.uses(key) and key != "dataset.truth_kind"
     ]
     return list(dict.fromkeys(settings))
 
@@ -151,11 +151,15 @@ def _html(
     """
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    point, scripts = comparison.rows[0].point, _scripts()
+    models, datasets = (
+        " and ".join(dict.fromkeys(row.point.choices[group] for row in comparison.rows))
+        for group in ("model", "dataset")
+    )
+    scripts = _scripts()
     pdfs = {chart.name: files.get(f"figures/{chart.name}.pdf") for chart in charts}
     downloads = {**paper_tables, "results.csv": csv_text(comparison, comparison.rows)}
     return templates.get_template("report.html").render(
-        title=comparison.sweeps[0].experiment.get("title", f"{point.choices['model']} on {point.choices['dataset']}"),
+        title=comparison.sweeps[0].experiment.get("title", f"{models} on {datasets}"),
         commands=[shlex.join(sweep.command) for sweep in comparison.sweeps if sweep.command],
         settings=_settings(comparison),
         baseline=comparison.baselines_text(),

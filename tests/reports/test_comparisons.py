@@ -84,7 +84,7 @@ def test_without_a_knob_rows_are_compared_with_the_first_one_typed(sweep, overri
     result = sweep(*overrides.split())
     assert result.column("delta_error") == pytest.approx(deltas)
     assert [low is None for low in result.column("delta_error_low")] == [delta is None for delta in deltas]
-    assert bool(re.search("the lowest error is at|wins 2 beyond chance", result.out)) == (deltas[0] is not None)
+    assert bool(re.search("the lowest error is at|2 have a winner", result.out)) == (deltas[0] is not None)
 
 
 def test_seeds_are_pooled_in_such_a_comparison(sweep):
