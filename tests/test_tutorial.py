@@ -1,4 +1,4 @@
-"""docs/tutorial-segmenter.md runs as it is written."""
+"""The tutorials run as they are written."""
 
 import csv
 import os
@@ -15,17 +15,31 @@ def test_the_plug_in_is_under_40_lines():
     assert len((ROOT / "examples/segmenter/segmenter.py").read_text().splitlines()) < 40
 
 
-@pytest.mark.slow
-def test_the_tutorial_runs_on_the_nuclei(reference):
-    Path("data").symlink_to(reference / "nuclei")
-    Path("examples").symlink_to(ROOT / "examples")
-    page = (ROOT / "docs/tutorial-segmenter.md").read_text()
-    shell, python = ("\n".join(re.findall(rf"```{name}\n(.*?)```", page, re.DOTALL)) for name in ("sh", "python"))
+def follow(name):
+    """Runs a page's shell blocks and then its Python blocks, and gives what they printed."""
+    page, printed = (ROOT / "docs" / name).read_text(), ""
+    shell, python = ("\n".join(re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL)) for kind in ("sh", "python"))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for command in (["bash", "-ec", shell], [sys.executable, "-c", python]):
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith("(256, 256)\n")
+        printed += done.stdout
+    return printed
+
+
+@pytest.mark.slow
+def test_the_first_tutorial_gives_what_it_says():
+    printed = follow("tutorial-sweep.md")
+    assert printed.strip().startswith("Best: the highest pq is at lam=1.")
+    assert re.search(r"sampler.ensemble=10 sampler.steps=5, \+1[23]\.", printed)
+    assert Path("outputs/paper/table.tex").read_text().count(r"\\") == 11
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_on_the_nuclei(reference):
+    Path("data").symlink_to(reference / "nuclei")
+    Path("examples").symlink_to(ROOT / "examples")
+    assert follow("tutorial-segmenter.md").endswith("(256, 256)\n")
 
     with Path("runs/paper/results.csv").open() as file:
         rows = list(csv.DictReader(file))

@@ -117,7 +117,7 @@ def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | No
     if gap.units < MIN_UNITS:
         return f"No winner: {text}, but under {MIN_UNITS} items are too few to tell."
     if len(pairs) * contests > 1:
-        text += " (a 95% band that holds for all points at once)"
+        text += " (wider than the table's interval, to hold for all points at once)"
     if _least_gain(gap, metric) > 0:
         top.mark = f"{BEST} for {family_name}" if family_name else BEST
         return f"Best: {text}."
