@@ -34,8 +34,8 @@ class Finding(NamedTuple):
 
 
 _PICKED = Finding(
-    "The best settings were picked on the same items that they are scored on, which flatters them. noiseknob tune "
-    "picks on other items.",
+    "The best settings were selected and scored on the same items, so their gain may be overestimated. "
+    "noiseknob tune uses separate items for each.",
     "detail",
 )
 
@@ -54,7 +54,7 @@ def findings(comparison: Comparison) -> list[Finding]:
         if published := [point for point in sweep.points if point.published]:
             details += sweep.experiment.get("guesses", ())
             if published[0].items != (items := sweep.experiment["published"].get("items", published[0].items)):
-                notes.append(f"The published figures are for {items:,} items, and these for {published[0].items:,}.")
+                notes.append(f"The published scores are for {items:,} items, and these for {published[0].items:,}.")
         notes += sweep.notes
     caveats = [*(Finding(f"Note: {n}", "note") for n in notes), *(Finding(f"Note: {d}", "detail") for d in details)]
     return list(dict.fromkeys([*checks, *results, *caveats]))
@@ -76,8 +76,11 @@ def _tally(comparison: Comparison) -> str:
     keys = " and ".join(comparison.distinguishing_labels(comparison.families[0]))
     wins = Counter(short_name(row, family) for family in comparison.families for row in family if row.best)
     names = ", ".join(f"{name} in {count}" if len(wins) > 1 else name for name, count in wins.most_common())
-    outcome = f"{wins.total() or 'none'} {'have' if wins.total() > 1 else 'has'} a winner beyond chance"
-    return f"Of the {len(comparison.verdicts)} comparisons, one for each {keys}, {outcome}{names and ': '}{names}."
+    if wins.total() == 1:
+        (family,) = (family for family in comparison.families if any(row.best for row in family))
+        names += f", at {describe(comparison.distinguishing_labels(family))}"
+    outcome = f"{wins.total() or 'none'} {'have' if wins.total() > 1 else 'has'} a winner{names and ': '}{names}"
+    return f"Points are compared separately for each {keys}. Of those {len(comparison.verdicts)} groups, {outcome}."
 
 
 def _winner_findings(comparison: Comparison) -> Iterator[Finding]:
@@ -143,7 +146,7 @@ def _threshold_lines(comparison: Comparison) -> Iterator[str]:
             text = (
                 f"the best stricter threshold ({best.setting}) changes {metric.name} by {best.gain.text(metric.digits)}"
             )
-            yield _with_family_name(comparison, family, f"Without any knob, {text}.")
+            yield _with_family_name(comparison, family, f"Control: on the baseline's samples, {text}.")
 
 
 def _provenance_notes(rows: list[Row]) -> Iterator[str]:
@@ -245,7 +248,7 @@ def _verify_checks(comparison: Comparison, sweep: Sweep) -> Iterator[str]:
     reference = baselines.get("auto") or next(iter(baselines.values()))
     if "float32" in baselines and "half" in baselines:
         gap = baselines["half"].difference(baselines["float32"], metric)
-        verdict = "they DIFFER beyond chance" if gap.excludes_zero() else "no difference beyond chance"
+        verdict = "they DIFFER significantly" if gap.excludes_zero() else "no significant difference"
         yield f"{metric.name} in {baselines['half'].dtype} minus float32 is {gap.text(metric.digits)}: {verdict}."
     yield from _reading_checks([row for row in singles if not row.point.is_baseline and row.deltas], metric, table)
     for row in comparison.rows:

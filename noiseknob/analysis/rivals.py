@@ -99,7 +99,7 @@ def gaps_to_lam(rivals: Sequence[Rival]) -> dict[str, Interval]:
 
 
 def standing(gap: Interval, metric: Metric) -> str:
-    """Return `better` or `worse` for a difference beyond chance, and otherwise `within chance`."""
+    """Return `better` or `worse` for a significant difference, and otherwise `within chance`."""
     if not is_beyond_chance(gap):
         return "within chance"
     return "better" if sign_of(metric) * gap.value > 0 else "worse"

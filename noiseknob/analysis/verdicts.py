@@ -1,4 +1,4 @@
-"""Decides which row wins beyond chance."""
+"""Decides which row is significantly better than the others."""
 
 import math
 import shlex
@@ -42,7 +42,7 @@ def mark_choice(rows: Sequence[Row], choice: Choice) -> str:
 
 
 def real_differences(rows: Sequence[Row], metric: Metric) -> dict[Row, Interval]:
-    """Return those rows' differences from their baselines that lie beyond chance. The rows are of several categories.
+    """Return those rows' differences from their baselines that are significant. The rows are of several categories.
 
     All rows together have a 5% chance of a false one.
     """
@@ -87,7 +87,7 @@ def short_name(row: Row, among: Sequence[Row]) -> str:
 def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | None:
     """Mark the family's winner if it has one, and return the verdict. Return None if its rows cannot be paired.
 
-    The top row wins if it beats its baseline beyond chance. If it is a baseline, or has none, it must beat all other
+    The top row wins if it beats its baseline significantly. If it is a baseline, or has none, it must beat all other
     rows. The 5% chance of a false winner is shared among `contests` families.
     """
     rows, metric = _entrants(family), family[0].point.metrics[0]
@@ -101,7 +101,7 @@ def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | No
     if top.baseline and top.baseline is not top:
         pairs = [(row, row.baseline) for row in rows if row.baseline and row.baseline is not row]
         gap = simultaneous_band(pairs, metric, contests)[pairs.index((top, top.baseline))]
-        single, against = top.deltas[metric.name], "the baseline"
+        single, against = top.deltas[metric.name], short_name(top.baseline, [*family, top.baseline])
     else:
         pairs = [(top, row) for row in rows if row is not top]
         if not all(top.pairs_with(row) for _, row in pairs):
@@ -111,13 +111,14 @@ def _verdict(family: Sequence[Row], family_name: str, contests: int) -> str | No
         gap, single, against = gaps[closest], top.difference(pairs[closest][1], metric), "the closest other point"
 
     extreme = "highest" if metric.higher_is_better else "lowest"
-    text = f"the {extreme} {metric.name} is at {short_name(top, family)}, {gap.text(metric.digits)} against {against}"
+    name = short_name(top, family)
+    text = f"the {extreme} {metric.name} is at {name}. It differs from {against} by {gap.text(metric.digits)}"
     if math.isnan(gap.low) and top.items() >= MIN_UNITS:
         return f"No winner: {text}, but {metric.name} has no interval to tell that from chance."
     if gap.units < MIN_UNITS:
         return f"No winner: {text}, but under {MIN_UNITS} items are too few to tell."
     if len(pairs) * contests > 1:
-        text += " (wider than the table's interval, to hold for all points at once)"
+        text += " (corrected for multiple comparisons)"
     if _least_gain(gap, metric) > 0:
         top.mark = f"{BEST} for {family_name}" if family_name else BEST
         return f"Best: {text}."
@@ -155,7 +156,7 @@ def _power_sentence(gap: Interval, single: Interval, items: int, metric: Metric)
     """
     if not (smallest := detectable_gain(single, gap)) > 0:
         return ""
-    text = f" These {items:,} items could have shown a gain of {smallest:.{metric.digits}f}"
+    text = f" With {items:,} items, the smallest detectable gain is {smallest:.{metric.digits}f}."
     if not gap.value:
-        return f"{text}."
-    return f"{text}; the observed one would need about {units_needed(items, smallest, gap.value):,} items."
+        return text
+    return f"{text} Detecting the observed gain would take about {units_needed(items, smallest, gap.value):,} items."

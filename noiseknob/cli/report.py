@@ -12,8 +12,11 @@ from noiseknob.sweeps.sweep import Sweep
 
 
 def say(text: str) -> None:
-    """Print the text at once, even if the output is buffered."""
-    print(text, flush=True)
+    """Print the text at once. If the reader has closed the pipe, as `head` does, discard all further output."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # The reports are still to be written.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def report_failures(gathered: ReportOutcome) -> int:

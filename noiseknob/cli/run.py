@@ -19,9 +19,9 @@ from noiseknob.run.planning import SweepConfig
 from noiseknob.run.preview import preview
 from noiseknob.sweeps.sweep import Sweep
 
-_TABLE_1_HINT = """
-These were synthetic scenes. For real images, run `noiseknob download coco100` and add dataset=coco100
-For the paper's Table 1, on a GPU, download ldmseg and coco likewise and add model=ldmseg dataset=coco"""
+_NEXT_STEPS = """
+For real images, run `noiseknob download coco100`, and add dataset=coco100 to this command.
+For the paper's Table 1, which needs a GPU, download ldmseg and coco, and run experiment=table1."""
 
 
 def compose_request(arguments: Namespace, multirun: bool) -> SweepConfig:
@@ -38,7 +38,8 @@ def gather_and_report(sweep: Sweep) -> int:
 def _report_status(sweep: Sweep, gathered: ReportOutcome) -> int:
     """Print how to publish offline W&B runs and what failed, and return the exit status."""
     if gathered.logged and sweep.logger["mode"] == "offline":
-        print(f"W&B runs were kept offline. To publish them: noiseknob report {shlex.quote(str(sweep.folder))} --wandb")
+        folder = shlex.quote(str(sweep.folder))
+        say(f"Weights & Biases logs were saved locally. To upload them: noiseknob report {folder} --wandb")
     return report_failures(gathered)
 
 
@@ -77,5 +78,5 @@ def main(arguments: Namespace) -> int:
     if status == 0 and all(
         (point.choices["model"], point.choices["dataset"]) == ("mini", "scenes") for point in sweep.points
     ):
-        print(_TABLE_1_HINT)
+        say(_NEXT_STEPS)
     return status

@@ -50,7 +50,7 @@ class Scenes:
     """Scenes from a random stream that the mini model was not trained on."""
 
     provides = frozenset({"image", "panoptic"})
-    notes = ("The data is synthetic: generated 64×64 scenes. These figures say nothing about LDMSeg on COCO.",)
+    notes = ("The data is synthetic: generated 64×64 scenes. Its scores say nothing about real images.",)
 
     def ids(self) -> list[str]:
         return self.first_ids(COUNT)

@@ -57,9 +57,10 @@ def _caption(table: TextTable) -> str:
     """Return the caption, with what bold means if any row is a winner."""
     marks = {row.get(MARKS) for row in table.cells} - {None, ""}
     if marks == {CHOSEN}:
-        return f"{table.caption}; bold: chosen on other items"
+        return f"{table.caption}. The bold setting was chosen on separate items."
     among = "" if marks == {BEST} else " among the rows that share its baseline"
-    return f"{table.caption}; bold: best beyond chance{among}" if marks else table.caption
+    bold = f" Bold marks the best score{among}, if its gain is significant." if marks else ""
+    return f"{table.caption}.{bold}"
 
 
 def _rows(table: TextTable, escape: Callable[[str], str], bold: str) -> list[list[str]]:
@@ -92,7 +93,7 @@ def markdown(table: TextTable) -> str:
     """Return the caption and the table as Markdown."""
     titles, *rows = _rows(table, _escape_markdown, "**%s**")
     body = tabulate(rows, titles, "pipe", disable_numparse=True, stralign="right")
-    return f"{_escape_markdown(_caption(table))}:\n\n{body}\n"
+    return f"{_escape_markdown(_caption(table))}\n\n{body}\n"
 
 
 def latex(table: TextTable) -> str:

@@ -224,8 +224,8 @@ def _trade_off_chart(x_metric: Metric, y_metric: Metric, curves: Sequence[Series
     traces += thresholds
     caption = f"{y_metric.name} against {x_metric.name}. The labels are the values along each curve."
     if thresholds:
-        caption += " The thin curves show a baseline under ever stricter thresholds. To beat them, a knob must lie "
-        caption += "above and to the right of those of its own baseline."
+        caption += " The thin curves show a baseline under stricter thresholds. A setting beats the thresholds only if "
+        caption += "it lies above and to the right of its baseline's thin curves."
     chart = Chart(_file_name(y_metric.name, x_metric.name), caption, x_metric.name, y_metric.name, traces)
     # A threshold's first step is always in sight, and a later one only above the floor.
     in_sight = [(x, y) for t in traces for n, (x, y) in enumerate(zip(t.x, t.y, strict=True)) if n < 2 or x >= floor]
@@ -342,9 +342,9 @@ def _builtin_table_charts(used: Sequence[Schedule]) -> Iterator[Chart]:
             name, line = f"{schedule.name}, {_power_name(schedule)}", "dashed"
         for traces, y in ((levels, a), (ratios, _log_snr(a))):
             traces.append(Trace(name, _TIMESTEPS.tolist(), y.round(4).tolist(), colour(number), line, "none"))
-    caption = "The schedules as alpha_bar. Dotted ones were not used here. The power hardly moves the end points."
+    caption = "The schedules as alpha_bar. Dotted ones were not used here. This linear axis hides changes near 0 and 1."
     yield Chart("alpha_bar", caption, "timestep", "alpha_bar", levels)
-    caption = "The same schedules as signal-to-noise ratio, where the noisy end does move."
+    caption = "The same schedules as signal-to-noise ratio. This logarithmic axis shows the change at the noisy end."
     yield Chart("snr", caption, "timestep", "log10 SNR", ratios, y_range=(-5, 4.2))
 
 

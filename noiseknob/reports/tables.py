@@ -156,10 +156,10 @@ def _category_tables(comparison: Comparison, categories: Sequence[Row]) -> Itera
         for row in compared:
             verdicts = ", ".join(f"{m.name} {standing(gaps[row], m)}" for m, gaps in real if row in gaps)
             deltas = _delta_cells(comparison, row, digits)
-            cells[row] = {"beyond chance": verdicts or "none", **deltas, "items": str(row.items())}
+            cells[row] = {"significant": verdicts or "none", **deltas, "items": str(row.items())}
         caption = "By category: the difference from the baseline, with its 95% paired interval"
         note = (
-            "Among many intervals, some exclude 0 by chance. The column “beyond chance” allows for that, and needs "
+            "Among many intervals, some exclude 0 by chance. The column “significant” corrects for that, and needs "
             f"{MIN_UNITS} independent items in a category."
         )
         yield _table(caption, comparison, cells)._replace(note=note)
@@ -228,12 +228,15 @@ def paper_table(comparison: Comparison, columns: Sequence[str] | None = None) ->
         published = [heading for heading in filled if heading.startswith("published ")]
         wanted = [first, f"{first} interval", f"delta {first}", *names[1:], *published[:1]]
         chosen = [heading for heading in wanted if heading in filled or heading == first]
-    caption = table.caption
-    if any(heading.endswith(" interval") for heading in chosen):
-        caption += ", with 95% intervals"
+    sentences = [table.caption]
+    for group, name in (("model", "Model"), ("dataset", "Data")):
+        if len(choices := {row.point.choices[group] for row in comparison.pooled}) == 1:
+            sentences.append(f"{name}: {choices.pop()}")
     if any(heading.startswith("delta ") for heading in chosen):
-        caption += f"; differences from {comparison.baselines_text()}, with 95% paired intervals"
-    return with_columns(table, chosen)._replace(caption=caption)
+        sentences.append(f"Differences are paired, and the baseline is {comparison.baselines_text()}")
+    if any(heading.startswith("delta ") or heading.endswith(" interval") for heading in chosen):
+        sentences.append("In brackets are 95% confidence intervals")
+    return with_columns(table, chosen)._replace(caption=". ".join(sentences))
 
 
 def main_metric_names(comparison: Comparison) -> list[str]:

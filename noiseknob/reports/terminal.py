@@ -81,7 +81,7 @@ def summary(comparison: Comparison, findings: Sequence[Finding]) -> str:
     table = _fitted_table(comparison)
     caption = f"{table.caption}."
     if any(heading.startswith("delta ") for heading in table.headings):
-        caption += f" delta: the change from {comparison.baselines_text()}, with its 95% paired interval."
+        caption += f" Each delta is the change from {comparison.baselines_text()}, with its 95% paired interval."
     title = comparison.sweeps[0].experiment.get("title")
     answers, notes = ([finding.text for finding in findings if finding.kind == kind] for kind in ("answer", "note"))
     blocks = [[title] if title else [], answers, [caption, _text(table)], notes]

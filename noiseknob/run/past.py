@@ -107,7 +107,7 @@ def _queued() -> list[str]:
 def best_result(sweep: Sweep) -> str:
     """Return the best first metric in `results.csv` and its settings, such as `pq 67.90 at lam=1.4`, or `""`.
 
-    It does not test whether that row wins beyond chance. The report does. For `tune`, the row is the chosen one.
+    It does not test whether its gain is significant. The report does. For `tune`, the row is the chosen one.
     """
     path = sweep.folder / "results.csv"
     if not (sweep.points and sweep.points[0].metrics and path.is_file()):

@@ -201,7 +201,9 @@ class Sweep:
         """Read the `sweep.json` in a folder, upgrading older ones. Raise UserError if it is missing or invalid."""
         path = folder / "sweep.json"
         if not path.is_file():
-            raise UserError(f"{folder} holds no sweep.json; name the folder that a sweep printed (its paths.out)")
+            is_setting = "=" in folder.name and not folder.exists()
+            hint = "give settings to noiseknob run, and here " if is_setting else ""
+            raise UserError(f"{folder} holds no sweep.json; {hint}name the folder that a sweep printed (its paths.out)")
         document = read_json(path)
         try:
             if (version := document.pop("format")) != FORMAT:

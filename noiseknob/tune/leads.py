@@ -41,7 +41,7 @@ def _worst(values: Floats, metric: Metric) -> float:
 def _set_lead(row: Row, other: Row, metric: Metric, comparisons: int) -> Interval:
     """Return `paired_lead` for a metric over sets, where an item's influence takes the place of its score.
 
-    Without influences, a row that leaves out more items beyond chance is infinitely far behind.
+    Without influences, a row that leaves out significantly more items is infinitely far behind.
     """
     ours, theirs = row.set_score(metric), other.set_score(metric)
     if ours.by_item is None or theirs.by_item is None:

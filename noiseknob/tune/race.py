@@ -49,7 +49,7 @@ def round_sizes(units: int) -> list[int]:
 
 
 def is_ahead(lead: Interval, sign: int) -> bool:
-    """Return whether a difference is a gain beyond chance. `sign` is 1 if higher is better, and otherwise -1."""
+    """Return whether a difference is a significant gain. `sign` is 1 if higher is better, and otherwise -1."""
     return lead.excludes_zero() and sign * lead.value > 0
 
 
@@ -60,7 +60,7 @@ def race(
     difference: Callable[[T, T, int], Interval],
     higher_is_better: bool,
 ) -> Outcome[T]:
-    """Find the best entrant, dropping after each round those that are behind the leader beyond chance.
+    """Find the best entrant, dropping after each round those that are significantly behind the leader.
 
     Args:
         entrants: The candidates. A tie goes to the earlier one.

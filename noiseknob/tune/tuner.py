@@ -107,7 +107,7 @@ def _refine_lam(search: Search, grid: Grid, winner: str) -> str:
 def _choose(search: Search, grid: Grid) -> tuple[str, str | None, list[str]]:
     """Run the search. Return the names of the winner and of the best setting with `lam` at 1, and any notes.
 
-    The winner has `lam` at 1, unless another `lam` is better beyond chance.
+    The winner has `lam` at 1, unless another `lam` is significantly better.
     """
     winner = search.best(search.points, search.sizes).winner
     if winner is None and search.errors:

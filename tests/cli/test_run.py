@@ -161,6 +161,14 @@ def test_light_commands_import_no_torch(run, cli, tmp_path):
         subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True)
 
 
+def test_a_closed_pipe_costs_no_report(run, tmp_path):
+    command = [*COMMAND, "report", run().folder, "--out", tmp_path / "piped"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert (tmp_path / "piped/table.tex").exists()
+
+
 def test_run_py_is_the_same_command(tmp_path):
     for command in ([sys.executable, ROOT / "run.py"], [*COMMAND, "run"]):
         output = subprocess.run([*command, *QUICK, "schedule.lam=1.3", "--cfg", "job"], capture_output=True, text=True)

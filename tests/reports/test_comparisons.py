@@ -90,7 +90,7 @@ def test_without_a_knob_rows_are_compared_with_the_first_one_typed(sweep, overri
 def test_seeds_are_pooled_in_such_a_comparison(sweep):
     out = sweep("model.level=2,1", "sampler.seed=1,2,3").out
     assert re.search(r"1.0 +\d+ .* -1.000 \[-1.000, -1.000\]", out)
-    assert "Best: the lowest error is at model.level=1.0, -1.000" in out
+    assert "Best: the lowest error is at model.level=1.0. It differs from model.level=2.0 by -1.000" in out
 
 
 @pytest.mark.parametrize("overrides", ["sampler.ensemble=1,3", "sampler.ensemble=3 evaluator.vote_th=0.3,0.9"])
@@ -98,7 +98,7 @@ def test_ensembles_and_thresholds_are_compared(run, overrides):
     result = run("-m", *overrides.split())
     first, second = result.column("pq")
     assert result.column("delta_pq") == [0, pytest.approx(second - first)]
-    assert "Without any knob" not in result.out
+    assert "stricter threshold" not in result.out
 
 
 @pytest.mark.parametrize("from_earlier_release", [False, True])
@@ -142,7 +142,7 @@ def test_each_score_has_its_own_interval(sweep):
 @pytest.mark.parametrize("items", [1, 3])
 def test_with_few_items_the_closest_other_point_is_the_second_best(sweep, items):
     out = sweep("model.level=1,9,3", f"dataset.limit={items}").out
-    assert re.search(r"model.level=1.0, -2.000 .*against the closest other point", out)
+    assert re.search(r"model.level=1.0. It differs from the closest other point by -2.000", out)
 
 
 def test_the_budget_names_the_best_of_the_cheapest_points(run, cli):

@@ -80,3 +80,4 @@ def test_missing_and_damaged_points_are_named(run, cli, tmp_path, no_page):
     scores.write_text("".join(scores.read_text().splitlines(True)[:-1]))
     assert "scores.jsonl is missing or damaged" in cli("report", result.folder).err
     assert "holds no sweep.json" in cli("report", tmp_path).err
+    assert "give settings to noiseknob run" in cli("report", "dataset=coco100").err

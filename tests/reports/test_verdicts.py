@@ -143,7 +143,7 @@ def test_without_a_winner_it_says_how_many_items_would_do(scored):
     noise = np.random.default_rng(0).normal(0, 1, 100)
     result = scored([0] * 100, ((noise - noise.mean()) / noise.std() + 0.1).tolist())
     smallest, needed = re.search(
-        r"100 items could have shown a gain of (\S+); .* about (\d+) items", result.out
+        r"100 items, the smallest detectable gain is (\S+)\. .* about (\d+) items", result.out
     ).groups()
     assert float(smallest) == pytest.approx(0.28, abs=0.02)
     assert int(needed) == pytest.approx(784, rel=0.12)

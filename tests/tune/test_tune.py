@@ -115,7 +115,7 @@ def test_tune_never_sees_the_reporting_half_while_it_chooses(tune, monkeypatch):
     assert phases[-1] == reported
 
     record = result.record
-    assert record["lam"] == 1  # So few items show no gain beyond chance.
+    assert record["lam"] == 1  # So few items show no significant gain.
     assert len(record["search"]) > 5
     assert result.column("schedule.lam") == [1]
     assert result.column("precision_low")[-1] is not None
