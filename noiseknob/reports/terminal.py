@@ -21,9 +21,12 @@ def _width(table: TextTable) -> int:
 
 
 def _without_constant_keys(table: TextTable) -> TextTable:
-    """Return the table without the key columns that are the same in all rows, unless those are all of them."""
+    """Return the table without the key columns that are the same in all rows, unless those are all of them.
+
+    The number of pooled seeds is always kept.
+    """
     keys = table.headings[: table.key_columns]
-    varying = [key for key in keys if len({row[key] for row in table.cells}) > 1] or keys
+    varying = [key for key in keys if key == "seeds" or len({row[key] for row in table.cells}) > 1] or keys
     cells = [{name: text for name, text in row.items() if name in varying or name not in keys} for row in table.cells]
     return table._replace(cells=cells, key_columns=len(varying))
 

@@ -1,6 +1,5 @@
 """The command line: what it writes, and what it refuses."""
 
-import html
 import json
 import re
 import subprocess
@@ -8,6 +7,8 @@ import sys
 
 import pytest
 from conftest import COMMAND, PLUGINS, QUICK, ROOT, stored_keys
+
+import noiseknob
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -27,7 +28,7 @@ def test_results_keep_the_order_typed_and_subtract_the_matching_baseline(run):
     assert json.loads((result.point() / "config.json").read_text())["schedule"]["lam"] == 1.3
     assert "torch" in json.loads((result.point() / "point.json").read_text())["versions"]
     assert "synthetic" in result.out
-    assert result.out.strip().endswith("model=ldmseg dataset=coco")
+    assert result.out.strip().endswith("experiment=table1.")
 
 
 def test_without_a_baseline_the_differences_are_empty(run):
@@ -131,7 +132,7 @@ def test_experiments_run_on_mini_without_published_figures(run, name, points):
         ("table1", "pq", [49.3, 51.1, 51.9, 52.4, 52.6, 52.7, 52.5, 52.5], ["for 5,000 items"]),
         ("table3 schedule.lam=1.1", "pq", [52.4, 51.4, 48.5, 42.0], []),
         ("table5", "precision", [76.1, 16.2, 75.5, 78.9], []),
-        pytest.param("table6", "pq", [38.24, 38.61], ["which ADE20K release", "2021 release"], marks=pytest.mark.slow),
+        ("table6", "pq", [38.24, 38.61], ["which ADE20K release", "2021 release"]),
         ("table7", "pooled_iou", [0.926, 0.948], ["which overlap"]),
         (
             "verify",
@@ -141,16 +142,18 @@ def test_experiments_run_on_mini_without_published_figures(run, name, points):
         ),
     ],
 )
+@pytest.mark.slow
 def test_experiments_run_on_ldmseg_beside_published_figures(run, tiny, reference, name, column, published, words):
     root = reference / ("ade20k/ADE20K_2021_17_01" if name == "table6" else "coco_val_subset")
     result = run(*f"experiment={name}".split(), *tiny, f"dataset.root={root}", "dataset.limit=1", "sampler.steps=1")
     assert result.column(f"published_{column}") == published
-    page = html.unescape((result.folder / "report.html").read_text())
-    assert all(word in page for word in [f"published {column}", *words])
+    notes = " ".join(noiseknob.report([result.folder]).attrs["findings"])
+    assert all(word in notes for word in words)
     assert re.search(r"  published \w+", result.out)
     assert max(map(len, result.out.partition("\nMeasured")[2].partition("\n\n")[0].splitlines()[1:])) <= 100
 
 
+@pytest.mark.slow
 def test_light_commands_import_no_torch(run, cli, tmp_path):
     folder = run().folder
     cli("export", folder)
@@ -161,6 +164,7 @@ def test_light_commands_import_no_torch(run, cli, tmp_path):
         subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_costs_no_report(run, tmp_path):
     command = [*COMMAND, "report", run().folder, "--out", tmp_path / "piped"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

@@ -41,6 +41,7 @@ def photo(path, side=8):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS does not cap memory")
+@pytest.mark.slow
 def test_input_beyond_a_limit_is_refused_in_little_memory(tmp_path):
     (tmp_path / "many.txt").write_text("\n".join(f"{'a long prompt ' * 30}{number}" for number in range(100_000)))
     (tmp_path / "long.txt").write_text("ab " * 8_000_000)

@@ -235,6 +235,7 @@ def challenge(reference, tmp_path):
     return root, expected
 
 
+@pytest.mark.slow
 def test_ade20k_forms_agree(run, tiny, challenge):
     root, expected = challenge
     archives = ade20k(root.parent)

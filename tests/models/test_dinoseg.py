@@ -118,6 +118,7 @@ def test_checkpoints_of_other_architectures_are_refused(run, dinoseg, tmp_path):
     run("model=dinoseg", dinoseg[1], "model.checkpoint=edited.safetensors", ok=False).refused("edited", "train_dinoseg")
 
 
+@pytest.mark.slow
 def test_training_gives_the_same_weights_from_its_cache_and_overwrites_nothing(dinoseg, tmp_path):
     folder = Path(dinoseg[1].partition("=")[2]).parent
     options = ["--views=2", f"--cache={tmp_path / 'views'}"]

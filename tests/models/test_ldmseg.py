@@ -161,6 +161,7 @@ def test_the_gpu_layout_computes_the_same(folder):
     )
 
 
+@pytest.mark.slow
 def test_id_maps_and_pq_are_the_official_ones(run, cli, tiny, folder, reference):
     case = json.loads((folder / "case.json").read_text())["runs"]
     settings = [

@@ -61,6 +61,7 @@ def test_each_real_scheduler_config_takes_the_knob_and_the_second_order_solver(r
     assert all(gap(pictures(result, n), pictures(result, n + 1)) > 0 for n in range(len(result.rows) - 1))
 
 
+@pytest.mark.slow
 def test_a_swept_key_that_changes_nothing_stops_the_sweep(run, cli, prompts):
     result = run("-m", *model(saved("schnell")), *prompts, *SMALL, "model.guidance=1,7", "schedule.lam=1,1.2", ok=False)
     assert result.status == 2
@@ -143,6 +144,7 @@ def test_an_offloaded_pipeline_gives_the_same_images(run, prompts, monkeypatch):
 
 
 @pytest.mark.parametrize("saver", ["save_lora_adapter", "peft", "peft on the text encoder"])
+@pytest.mark.slow
 def test_a_lora_that_was_saved_from_one_network_loads_at_its_strength(run, prompts, saver):
     import peft
 

@@ -136,7 +136,7 @@ def test_one_of_many_intervals_that_excludes_0_makes_no_winner(scored):
     result = scored(*noise.tolist())
     assert result.column("delta_quality_low")[3] > 0
     assert not marked(result)
-    assert "all points at once" in result.out
+    assert "corrected for multiple comparisons" in result.out
 
 
 def test_without_a_winner_it_says_how_many_items_would_do(scored):

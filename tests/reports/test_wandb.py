@@ -85,6 +85,7 @@ def test_a_sweep_is_one_run_for_each_point_and_a_summary(run, cli):
 
 
 @pytest.mark.parametrize("evaluator", ["consistency", "xiqe", "vqascore"])
+@pytest.mark.slow
 def test_the_other_dashboards_name_logged_metrics(run, cli, sd, prompts, judge, evaluator):
     from conftest import completion, respond
 

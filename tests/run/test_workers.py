@@ -21,6 +21,7 @@ def start(*overrides, **options):
 
 
 @pytest.mark.parametrize("overlap", ["false", "true"])
+@pytest.mark.slow
 def test_workers_share_the_items_and_live_across_points(run, tmp_path, overlap):
     settings = [*TROUBLED, "schedule.lam=1,1.2,1.4", "dataset.limit=8", "runtime.batch_size=2"]
     alone = run(*settings, "paths.cache=alone")
@@ -36,6 +37,7 @@ def test_a_worker_out_of_memory_halves_its_batch(run, tmp_path):
     assert result.counts == run("dataset.limit=16").counts
 
 
+@pytest.mark.slow
 def test_a_dead_worker_or_a_bug_fails_its_point_alone(tmp_path):
     process = start(*TROUBLED, "model.fault=second_worker_dies,raise,none", "runtime.workers=2", "paths.out=out")
     result = Run(None, *process.communicate(), tmp_path / "out")

@@ -23,6 +23,7 @@ def family(rng, points, images, gain=0.0):
         point = SimpleNamespace(
             metrics=[PQ], classes=[], is_saved=False, is_baseline=number == 0, setting=lambda key, lam=1 + number: lam
         )
+        point.uses = lambda key: True
         result = SimpleNamespace(
             finished=True, point=point, scores=Scores(described, columns), made_from=None, served_by=None
         )

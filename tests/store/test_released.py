@@ -55,6 +55,7 @@ def move_data_here(release, name):
 
 
 @pytest.mark.parametrize(("release", "name"), SWEEPS)
+@pytest.mark.slow
 def test_report_gives_the_same_figures(cli, name):
     earlier = table(f"sweeps/{name}")
     Path(f"sweeps/{name}/results.csv").unlink()

@@ -198,6 +198,7 @@ def test_settings_that_fail_are_left_out_by_name(tune, toy):
     ("label", "wins"),
     [("noisy_and_skips_hard", False), ("skips_its_failures", False), ("better_but_skips_a_few", True)],
 )
+@pytest.mark.slow
 def test_missing_scores_are_never_rewarded(tune, toy, metric, label, wins):
     result = tune(*toy, "model=abstaining", f"model.label={label},plain", "--metric", metric)
     wins &= metric != "median"  # It has no influences, which could show what the missing items cost.
@@ -303,6 +304,7 @@ def test_a_race_finds_the_best_at_a_fraction_of_the_cost(higher_is_better):
     assert np.mean(regrets) < 0.02
 
 
+@pytest.mark.slow
 def test_chance_seldom_moves_lam_from_1():
     metric, rng, sizes, moved = Metric("x"), np.random.default_rng(0), round_sizes(100), []
     for _ in range(150):
