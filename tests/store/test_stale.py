@@ -314,7 +314,7 @@ def sweep():
     noiseknob.unload()
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("name", ["Stateful", "Fingerprinted"])
 @pytest.mark.slow
 def test_a_module_level_network_that_is_trained_between_calls(sweep, name, workers):
