@@ -31,7 +31,7 @@ def follow(name):
 def test_the_first_tutorial_gives_what_it_says():
     printed = follow("tutorial-sweep.md")
     assert printed.strip().startswith("Best: the highest pq is at lam=1.")
-    assert re.search(r"sampler.ensemble=10 sampler.steps=5\. It differs from .* by \+1[23]\.", printed)
+    assert re.search(r"sampler.steps=5 sampler.ensemble=10\. It differs from .* by \+1[23]\.", printed)
     assert Path("outputs/paper/table.tex").read_text().count(r"\\") == 11
 
 

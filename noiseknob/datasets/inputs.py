@@ -28,7 +28,7 @@ class InputReader:
     def __init__(self, paths: Iterable[Path], white: float | None, key: str) -> None:
         if white is not None and not 0 < white < math.inf:
             raise UserError(f"{key} must be a finite number above 0, or null, not {white}")
-        self._unsorted_paths, self._white, self._key = paths, white, key
+        self._unsorted_paths, self._white, self._key = list(paths), white, key
         self._shows_background: dict[str, bool] = {}  # By the hash of a file's content.
 
     @cached_property

@@ -1,6 +1,7 @@
 """What labelling tools and published data sets write gives the truth of a clean file, or a question."""
 
 import json
+import pickle
 import shutil
 
 import kornia_rs
@@ -35,6 +36,7 @@ def write_labels(root, maps, save=lambda ids: Image.fromarray(ids.astype(np.uint
 
 def segment_counts(data):
     data.check(data.ids())
+    data = pickle.loads(pickle.dumps(data))  # A large export sends the data set to other processes.
     truths = [data.truth(id_) for id_ in sorted(data.ids())]
     assert all(set(truth.ids.flat) - {0} == set(truth.segments) for truth in truths)
     return [len(truth.segments) for truth in truths]

@@ -180,6 +180,7 @@ def test_rivals_say_whether_lam_wins_and_stay_readable(run, browse):
     assert "eps_scale=0.8" in names.all_inner_texts()
     assert 0 <= names.last.bounding_box()["x"] < 30
 
+    choose(page, "#series", "lam")
     choose(page, "#order", "Most helped by lam=1.1")
     choose(page, "#series", "lam, apply=x0")
     assert page.inner_text("#value") == "lam = 1.1"
