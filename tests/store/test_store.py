@@ -1,4 +1,4 @@
-"""Dear work is done once, and never served for other settings."""
+"""Expensive work is done once, and never served for other settings."""
 
 import errno
 import json
