@@ -1,5 +1,6 @@
 """The command line: what it writes, and what it refuses."""
 
+import html
 import json
 import re
 import subprocess
@@ -7,8 +8,6 @@ import sys
 
 import pytest
 from conftest import COMMAND, PLUGINS, QUICK, ROOT, stored_keys
-
-import noiseknob
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -147,8 +146,9 @@ def test_experiments_run_on_ldmseg_beside_published_figures(run, tiny, reference
     root = reference / ("ade20k/ADE20K_2021_17_01" if name == "table6" else "coco_val_subset")
     result = run(*f"experiment={name}".split(), *tiny, f"dataset.root={root}", "dataset.limit=1", "sampler.steps=1")
     assert result.column(f"published_{column}") == published
-    notes = " ".join(noiseknob.report([result.folder]).attrs["findings"])
-    assert all(word in notes for word in words)
+    subprocess.run([*COMMAND, "report", result.folder], check=True, capture_output=True)  # `no_page` skips it here.
+    page = html.unescape((result.folder / "report.html").read_text())
+    assert all(word in page for word in [f"published {column}", *words])
     assert re.search(r"  published \w+", result.out)
     assert max(map(len, result.out.partition("\nMeasured")[2].partition("\n\n")[0].splitlines()[1:])) <= 100
 

@@ -20,8 +20,15 @@ def table_of(out):
     ("overrides", "opening"),
     [
         ("schedule.lam=1,1.3", "No winner: the highest pq"),
-        ("schedule.lam=1,1.3 dataset.haze=0,0.1,0.2", "for each dataset.haze. Of those 3 groups, none has"),
-        ("schedule.lam=1,1.3 sampler.eta=0,1 evaluator.count_th=8,9 evaluator.mask_th=0.4,0.5", "Of those 8 groups"),
+        (
+            "schedule.lam=1,1.3 dataset.haze=0,0.1,0.2",
+            "Points are compared separately for each dataset.haze. Of those 3 groups, none has",
+        ),
+        (
+            "schedule.lam=1,1.3 sampler.eta=0,1 evaluator.count_th=8,9 evaluator.mask_th=0.4,0.5",
+            "Points are compared separately for each sampler.eta and evaluator.count_th and evaluator.mask_th. "
+            "Of those 8 groups",
+        ),
         (f"model.checkpoint={','.join(LONG)} sampler.ensemble=1,2", "No winner"),
     ],
 )
@@ -29,7 +36,7 @@ def test_the_finding_leads_and_one_table_fits(run, overrides, opening):
     for name in LONG:
         shutil.copyfile(WEIGHTS, name)
     out = run("-m", "dataset.limit=2", "sampler.steps=1", *overrides.split()).out
-    assert opening in out.strip().splitlines()[0]
+    assert out.strip().startswith(opening)
     assert len(out.partition("Measured")[0].strip().splitlines()) <= 2
     assert max(map(len, table_of(out))) <= 100
     assert re.search(r" pq .* delta pq", table_of(out)[0])
